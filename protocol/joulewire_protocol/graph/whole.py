@@ -1,0 +1,114 @@
+"""The whole graph: its declared inputs and constants, its checks, and its digest."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, ValidationError
+from pydantic_core import to_json
+
+from joulewire_protocol.errors import GraphError, InputError
+from joulewire_protocol.graph.blocks import Block, Node, blocks_of
+from joulewire_protocol.graph.primitive import Model, Naturals, RuleError, Types
+from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, Array, DtypeName, TensorType
+
+DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+
+
+class Input(Model):
+    """An input. A dtype or shape that is left open takes whatever the nodes accept."""
+
+    name: Annotated[str, Field(max_length=1000)] | None = None
+    dtype: DtypeName | None = None
+    shape: Naturals | None = None
+
+    def accepts(self, given: TensorType) -> bool:
+        return self.shape in (None, given.shape) and self.dtype in (None, DTYPE_NAMES[given.dtype])
+
+    def __str__(self) -> str:
+        shape = "[...]" if self.shape is None else list(self.shape)
+        return f"{self.name + ': ' if self.name else ''}{self.dtype or 'any'}{shape}"
+
+
+class Captured(Model):
+    """An array that travels beside the graph, named by the digest of its type and contents."""
+
+    dtype: DtypeName
+    shape: Naturals
+    digest: Annotated[str, Field(pattern=DIGEST_PATTERN)]
+
+    @classmethod
+    def of(cls, array: Array) -> "Captured":
+        name = DTYPE_NAMES[array.dtype]
+        digest = hashlib.sha256(to_json([name, array.shape]))
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return cls(dtype=name, shape=array.shape, digest=f"sha256:{digest.hexdigest()}")
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(DTYPES[self.dtype], self.shape)
+
+
+class Graph(Block):
+    """A block whose arguments are its inputs, then its constants."""
+
+    version: Literal[1]
+    nodes: tuple[Node, ...] = ()
+    inputs: tuple[Input, ...] = ()
+    constants: tuple[Captured, ...] = ()
+
+    @classmethod
+    def parse(cls, document: Any) -> "Graph":
+        """The graph that a decoded JSON value describes."""
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, ("graph", *first["loc"])))
+            raise GraphError(f"{place[:200]}: {first['msg'][:300]}") from None
+
+    def document(self, *, sources: bool = True) -> dict[str, Any]:
+        """The graph as a JSON value. Defaults are left out, so a new attribute moves no digest."""
+        return _document(self, sources)
+
+    def digest(self) -> str:
+        """Names what the graph computes: its nodes and its constants' contents, not its lines."""
+        return f"sha256:{hashlib.sha256(to_json(self.document(sources=False))).hexdigest()}"
+
+    def bind(self, inputs: Types) -> list[TensorType]:
+        """The type of every value when the graph is run on `inputs`."""
+        if len(inputs) != len(self.inputs):
+            raise InputError(
+                f"the program takes {len(self.inputs)} inputs ({_listed(self.inputs)}), "
+                f"but got {len(inputs)} ({_listed(inputs)})"
+            )
+        for index, (declared, given) in enumerate(zip(self.inputs, inputs, strict=True)):
+            if not declared.accepts(given):
+                raise InputError(
+                    f"input {index} is {given}, but the program takes {declared}; "
+                    "convert the input, or trace the function again on one like it"
+                )
+        try:
+            return self.value_types([*inputs, *(constant.type for constant in self.constants)])
+        except RuleError as error:
+            raise (GraphError if self.closed else InputError)(str(error)) from None
+
+    @property
+    def closed(self) -> bool:
+        """Whether every input declares both its dtype and its shape."""
+        return all(each.dtype is not None and each.shape is not None for each in self.inputs)
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:8])) + (", ..." if len(items) > 8 else "")
+
+
+def _document(block: Block, sources: bool) -> dict[str, Any]:
+    nodes = []
+    for node in block.nodes:
+        nested = blocks_of(node)
+        skipped = {"op", *nested} if sources else {"op", "source", *nested}
+        entry = {"op": node.op} | node.model_dump(exclude_defaults=True, exclude=skipped)
+        nodes.append(entry | {name: _document(inner, sources) for name, inner in nested.items()})
+    return block.model_dump(exclude_defaults=True, exclude={"nodes"}) | {"nodes": nodes}

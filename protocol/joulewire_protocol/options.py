@@ -1,0 +1,49 @@
+"""The options of a run, which travel as query parameters."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from joulewire_protocol.errors import RequestError
+
+ExecutorName = Literal["reference", "xla"]
+ExecutorChoice = Literal["auto", "reference", "xla"]
+Precision = Literal["native", "float64", "float32", "tf32", "bfloat16", "float16"]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class JobOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
+        None, description="Seconds for waiting, compiling and running; the server has a default."
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])[:100]
+            if first["type"] == "extra_forbidden":
+                known = ", ".join(cls.model_fields)
+                raise RequestError(f"there is no option {name!r}; use {known}") from None
+            raise RequestError(f"option {name}={first['input']!r:.100}: {first['msg']}") from None
+
+
+class RunOptions(JobOptions):
+    executor: ExecutorChoice = Field(
+        "auto", description="`auto` is `xla` unless the graph is unsupported or slow to compile."
+    )
+    precision: Precision = Field("native", description="The width of floating-point work.")
+    verify: bool = Field(False, description="Run the reference too, and compare each output.")
+    rtol: Tolerance | None = Field(None, description="Relative tolerance of the verification.")
+    atol: Tolerance | None = Field(None, description="Absolute tolerance of the verification.")
+    max_mismatches: int = Field(0, ge=0, description="Elements of each output that may differ.")
+    keep: bool = Field(False, description="Leave the outputs on the server, as resident tensors.")
+
+
+class ProfileOptions(JobOptions):
+    tolerance: Tolerance | None = Field(None, description="The largest error that `best` may have.")

@@ -1,0 +1,1 @@
+"""The joulewire server; start it with `joulewire serve`."""

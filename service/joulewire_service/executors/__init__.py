@@ -1,0 +1,25 @@
+"""The two interpreters of a graph, and the interface that they share."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from joulewire_protocol.graph import Block
+from joulewire_protocol.tensors import Array, TensorType
+
+
+class Executable(Protocol):
+    def __call__(self, arguments: Sequence[Any], outputs: Sequence[Array]) -> float:
+        """Run, fill `outputs`, and give the seconds spent moving data to and from the device.
+
+        Each argument is a read-only array of any layout, or what `Executor.hold` made of one. The
+        outputs are row-major, aligned and full of stale bytes. Once this returns or raises, nothing
+        reads the arguments any more. A failed `check` raises `ComputationError`.
+        """
+
+
+class Executor(Protocol):
+    def compile(self, block: Block, arguments: Sequence[TensorType]) -> Executable:
+        """Do all the work that needs only types. Raises `UnsupportedError` if it cannot run."""
+
+    def hold(self, array: Array) -> Any:
+        """An array that will never change, in the form that is cheapest to pass again and again."""

@@ -1,0 +1,1 @@
+"""Programs in, graphs out."""
