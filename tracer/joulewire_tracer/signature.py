@@ -1,0 +1,217 @@
+"""How a call's arguments become a graph's inputs, and its outputs become the call's result."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from joulewire_protocol.errors import InputError, TraceError
+from joulewire_protocol.graph.primitive import Model, Natural, Naturals
+from joulewire_protocol.tensors import DTYPE_NAMES, Array, Dtype, Shape, as_tensor
+from joulewire_tracer.structure import Fixed, Leaf, Tree, build, container_kind, leaves
+
+_RETRACE = "pass arguments like those it was traced with, or trace the function again"
+_OVERLAP_WORK = 100_000  # an exact answer can take exponential time
+
+
+class Placeholder:
+    """A read-only input whose data is elsewhere, such as a tensor resident on a server."""
+
+    dtype: Dtype
+    shape: Shape
+
+    def __init__(self, dtype: Dtype, shape: Shape) -> None:
+        self.dtype = dtype
+        self.shape = shape
+
+
+def is_input(value: Any) -> bool:
+    """Whether an argument is one of the graph's inputs, and not a constant or a container."""
+    if isinstance(value, np.generic | type):
+        return False
+    return (
+        isinstance(value, Placeholder)
+        or hasattr(value, "__array__")
+        or hasattr(value, "__dlpack__")
+    )
+
+
+class Signature(Model):
+    """The structure of a traced function's arguments and result.
+
+    The graph's outputs are the `result_count` returned arrays, then the final value of each input
+    that `written` numbers.
+    """
+
+    arguments: tuple[Tree, ...]
+    result: Tree
+    result_count: Natural
+    written: Naturals = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        input_count = self.input_count
+        if len(set(self.written)) != len(self.written) or any(
+            index >= input_count for index in self.written
+        ):
+            raise ValueError("`written` must name distinct inputs")
+        for leaf in leaves(self.result):
+            if leaf.kind == "argument":
+                if leaf.index not in self.written:
+                    raise ValueError("a returned argument must be a written one")
+            elif leaf.index >= self.result_count:
+                raise ValueError("the result names an output beyond `result_count`")
+        return self
+
+    @property
+    def input_count(self) -> int:
+        return sum(len(leaves(tree)) for tree in self.arguments)
+
+    @property
+    def output_count(self) -> int:
+        return self.result_count + len(self.written)
+
+    def flatten(self, arguments: tuple[Any, ...]) -> list[Array | Placeholder]:
+        """The graph's inputs, in order, borrowed where possible."""
+        found = self._find(arguments)
+        inputs = [
+            value
+            if (type(value) is np.ndarray and value.dtype in DTYPE_NAMES)
+            or isinstance(value, Placeholder)
+            else as_tensor(value, _label(path))
+            for value, path in found
+        ]
+        for index in self.written:
+            _require_writable(index, found)
+        return inputs
+
+    def rebuild(self, outputs: Sequence[Any], arguments: tuple[Any, ...]) -> Any:
+        """Updates the arguments that the function writes, and gives what it returns."""
+        if len(outputs) != self.output_count:
+            raise InputError(
+                f"the program's signature takes {self.output_count} outputs, "
+                f"but its graph gave {len(outputs)}; trace the function again"
+            )
+        found = self._find(arguments) if self.written else []
+        for index, final in zip(self.written, outputs[self.result_count :], strict=True):
+            np.copyto(_memory(found[index][0]), final, casting="equiv")
+
+        def place(leaf: Leaf) -> Any:
+            if leaf.kind == "argument":
+                return found[leaf.index][0]
+            output = outputs[leaf.index]
+            if leaf.kind == "array" or not isinstance(output, np.ndarray) or output.ndim:
+                return output
+            return output[()] if leaf.kind == "scalar" else output.item()
+
+        return build(self.result, place)
+
+    def _find(self, arguments: tuple[Any, ...]) -> list[tuple[Any, tuple[Any, ...]]]:
+        """Each input as the caller gave it, with its path among the arguments."""
+        if len(arguments) != len(self.arguments):
+            raise InputError(
+                f"the program takes {len(self.arguments)} arguments, but got {len(arguments)}; "
+                + _RETRACE
+            )
+        found: list[tuple[Any, tuple[Any, ...]]] = []
+        for position, (tree, value) in enumerate(zip(self.arguments, arguments, strict=True)):
+            if type(value) is np.ndarray and type(tree) is Leaf:
+                found.append((value, (position,)))
+            else:
+                _match(tree, value, (position,), found)
+        return found
+
+
+def _label(path: tuple[Any, ...]) -> str:
+    return f"argument {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def _match(tree: Tree, value: Any, path: tuple[Any, ...], found: list[Any]) -> None:
+    def mismatch(given: str, traced: str, remedy: str = _RETRACE) -> InputError:
+        return InputError(
+            f"{_label(path)} is {given[:200]}, but the program was traced with {traced[:200]}; "
+            + remedy
+        )
+
+    kind, given = container_kind(value), f"of type {type(value).__name__}"
+    if isinstance(tree, Leaf):
+        if not is_input(value):
+            raise mismatch(given, "an array", "pass np.asarray() of it")
+        found.append((value, path))
+    elif isinstance(tree, Fixed):
+        spelt = Fixed.of(value)
+        if spelt != tree:
+            raise mismatch(
+                given if spelt is None else repr(value),
+                f"the constant {tree.value()!r}",
+                "trace it again, with a 0-d array for a number that changes between calls",
+            )
+    elif kind != tree.kind:
+        raise mismatch(given, f"a {tree.kind}")
+    elif kind == "dict":
+        keys = tree.key_values()
+        if value.keys() != set(keys):
+            raise mismatch(f"a dict with keys {list(value)}", f"keys {keys}")
+        if tree.ordered and list(value) != keys:
+            raise mismatch(
+                f"a dict with keys {list(value)}", f"the order {keys}, which the function follows"
+            )
+        for key, item in zip(keys, tree.items, strict=True):
+            _match(item, value[key], (*path, key), found)
+    else:
+        if len(value) != len(tree.items):
+            raise mismatch(f"a {kind} of {len(value)} items", f"{len(tree.items)}")
+        if kind == "namedtuple" and list(value._fields) != tree.key_values():
+            raise mismatch(f"a namedtuple with fields {value._fields}", f"{tree.key_values()}")
+        for key, item in enumerate(tree.items):
+            _match(item, value[key], (*path, key), found)
+
+
+def _memory(value: Any) -> Array:
+    """The caller's own elements, in whatever byte order they have."""
+    return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+
+
+def _require_writable(index: int, found: Sequence[tuple[Any, tuple[Any, ...]]]) -> None:
+    value, path = found[index]
+
+    def refusal(reason: str) -> TraceError:
+        return TraceError(
+            f"the function writes into {_label(path)}, which {reason}; "
+            "pass a copy, or have the function work on `.copy()` of it and return that"
+        )
+
+    if isinstance(value, Placeholder):
+        raise refusal("is a resident tensor, and so immutable")
+    target = _memory(value)
+    if not target.flags.writeable:
+        raise refusal("is read-only")
+    if target.size == 0:
+        return
+    if not isinstance(value, np.ndarray) and not np.may_share_memory(target, _memory(value)):
+        raise refusal("gives NumPy only a copy of its elements")
+    if _overlaps_itself(target):
+        raise refusal("has elements that share memory")
+    for other_index, (other, other_path) in enumerate(found):
+        if other_index == index or isinstance(other, Placeholder):
+            continue
+        if overlap(target, _memory(other)):
+            raise refusal(f"overlaps {_label(other_path)}")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    extent = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays share an element, or it is too hard to rule out."""
+    try:
+        return np.shares_memory(first, second, max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
