@@ -1,0 +1,155 @@
+"""json: tensors that people can type and any language can read."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from joulewire_protocol.codecs.layout import check_shape
+from joulewire_protocol.codecs.message import (
+    DEFAULT_LIMITS,
+    Chunks,
+    Entry,
+    Limits,
+    Message,
+    Resident,
+    label_of,
+    parse_integers,
+    parse_name,
+    parse_resident,
+)
+from joulewire_protocol.codecs.numbers import Untyped, spell
+from joulewire_protocol.errors import PayloadError
+from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, Dtype
+
+_TENSOR_KEYS = {"dtype", "shape", "data", "name"}
+_FIELDS = {"graph", "signature", "report"}
+_FORM = 'write {"inputs": [T, ...]}, where T is a nested list or {"dtype", "shape", "data"}'
+_STEMS = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_BATCH = 65536  # elements held as Python objects at a time while encoding
+
+
+def encode(message: Message) -> Chunks:
+    key = "outputs" if "report" in message.fields else "inputs"
+    return enclose(key, encode_tensors(message), message.fields)
+
+
+def enclose(key: str, tensors: Sequence[bytes | memoryview], fields: dict[str, Any]) -> Chunks:
+    """A whole document, around tensors that are already encoded."""
+    rest = b"," + to_json(fields)[1:] if fields else b"}"
+    return [b'{"%b":' % key.encode(), *tensors, rest]
+
+
+def encode_tensors(message: Message) -> Chunks:
+    chunks: Chunks = [b"["]
+    for index, (tensor, name) in enumerate(zip(message.tensors, message.names, strict=True)):
+        entry: dict[str, Any] = {} if name is None else {"name": name}
+        parse_name(entry, index)
+        chunks.append(b"," if index else b"")
+        if isinstance(tensor, Resident):
+            chunks.append(to_json(entry | tensor.document()))
+            continue
+        array = message.array(index)
+        entry |= {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape}
+        chunks.append(to_json(entry)[:-1] + b',"data":[')
+        flat = array.reshape(-1)
+        for start in range(0, flat.size, _BATCH):
+            chunks += (b"," if start else b"", to_json(spell(flat[start : start + _BATCH]))[1:-1])
+        chunks.append(b"]}")
+    return [*filter(len, chunks), b"]"]
+
+
+def decode(data: Any, limits: Limits = DEFAULT_LIMITS) -> Message:
+    entries, fields = _split(parse(data, limits))
+    limits.check("max_tensors", len(entries), "the number of tensors")
+    names = [parse_name(each, i) if type(each) is dict else None for i, each in enumerate(entries)]
+    tensors = [
+        parse_tensor(entry, limits, label_of(index, names[index]))
+        for index, entry in enumerate(entries)
+    ]
+    return Message(tensors, names, fields, len(json.dumps(entries, separators=(",", ":"))))
+
+
+def parse(data: Any, limits: Limits) -> Any:
+    text = bytes(data)
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        limits.check("max_json_depth", text.count(b"[") + text.count(b"{"), "the JSON's nesting")
+        raise
+    except ValueError as error:
+        raise PayloadError(f"this is not valid JSON ({error!s:.200}); {_FORM}") from None
+    check_depth(text, limits)
+    return document
+
+
+def check_depth(text: bytes, limits: Limits) -> None:
+    """Refuse valid JSON that is nested too deeply."""
+    if len(text.translate(None, _NOT_BRACKETS)) > 2 * limits.max_json_depth:
+        brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.int8)
+        depths = np.cumsum((brackets & 2) - 1, dtype=np.int32)  # only [ and { have that bit
+        limits.check("max_json_depth", int(depths.max(initial=0)), "the JSON's nesting")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in document:
+            raise PayloadError(f"the JSON has the key {key!r:.40} twice in one object; keep one")
+        document[key] = value
+    return document
+
+
+def _split(document: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The tensors and the other fields of a document, which may also be just its tensors."""
+    if type(document) is list and document and type(document[0]) is dict:
+        return document, {}
+    if type(document) is not dict or "data" in document:
+        return [document], {}
+    key = "outputs" if "outputs" in document and "inputs" not in document else "inputs"
+    entries = document.pop(key, [] if "graph" in document else None)
+    if unknown := document.keys() - _FIELDS:
+        raise PayloadError(
+            f"the JSON has the unknown key {min(unknown)!r:.40}; {_FORM}. Options go in the URL"
+        )
+    if type(entries) is not list:
+        raise PayloadError(f'the JSON has no list of "{key}"; {_FORM}')
+    return entries, document
+
+
+def parse_tensor(entry: Any, limits: Limits, label: str) -> Entry:
+    if type(entry) is not dict:
+        entry = {"data": entry}
+    if "id" in entry:
+        return parse_resident(entry, label)
+    if "data" not in entry or not entry.keys() <= _TENSOR_KEYS:
+        raise PayloadError(f"{label} has the keys {sorted(entry)!r:.100}; {_FORM}")
+    values = Untyped(entry["data"], label)
+    if "dtype" not in entry:
+        if "shape" in entry:
+            raise PayloadError(f'{label} has a "shape" but no "dtype"; add one, such as "float64"')
+        limits.check("max_rank", len(values.shape), f"the rank of {label}")
+        return values
+    array = values.to_array(parse_dtype(entry["dtype"], label), declared=True)
+    shape = parse_integers(entry, "shape", label) if "shape" in entry else array.shape
+    check_shape(array.dtype, shape, limits, label)
+    if array.size != math.prod(shape) or (array.ndim > 1 and array.size and array.shape != shape):
+        raise PayloadError(
+            f"{label}: its data has shape {list(array.shape)}, which disagrees with "
+            f"shape {list(shape)} of {math.prod(shape)} elements"
+        )
+    return array.reshape(shape)
+
+
+def parse_dtype(name: Any, label: str) -> Dtype:
+    """A dtype from our name for it or a common short one, such as `f32` or `FP32`."""
+    spelt = re.sub(r"^[a-z]+(?=\d)", lambda stem: _STEMS.get(stem[0], stem[0]), str(name).lower())
+    if spelt not in DTYPES:
+        raise PayloadError(f"{label}: dtype {name!r:.40} is not one of {', '.join(DTYPES)}")
+    return DTYPES[spelt]

@@ -1,0 +1,89 @@
+"""A frozen program, and the bundle that carries or saves it."""
+
+import os
+from collections.abc import Container, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from joulewire_protocol.atomic import replacing
+from joulewire_protocol.codecs import Message, bundle
+from joulewire_protocol.errors import PayloadError
+from joulewire_protocol.graph import Captured, Graph
+from joulewire_protocol.tensors import Array
+from joulewire_tracer.signature import Signature
+
+
+class Program:
+    """A graph with its captured arrays and the structure of its arguments and results.
+
+    `jw.trace` and `jw.load` make one. Its only public member is `save`.
+    """
+
+    def __init__(
+        self, graph: Graph, constants: Sequence[Array], signature: Signature | None
+    ) -> None:
+        self.graph = graph
+        self.constants = tuple(constants)
+        self.signature = signature
+
+    @cached_property
+    def digest(self) -> str:
+        return self.graph.digest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program to a `.jwb` file. A failed write leaves an earlier file whole."""
+        with replacing(Path(path)) as file:
+            file.writelines(bundle.encode(self.to_message()))
+
+    def to_message(self, *, omit: Container[str] = ()) -> Message:
+        """The program, less the constants whose digests the receiver already has."""
+        constants = {
+            captured.digest: array
+            for captured, array in zip(self.graph.constants, self.constants, strict=True)
+            if captured.digest not in omit
+        }
+        fields = {"graph": self.graph.document()}
+        if self.signature is not None:
+            fields["signature"] = self.signature.model_dump(mode="json")
+        return Message(list(constants.values()), list(constants), fields)
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Program":
+        if "graph" not in message.fields:
+            raise PayloadError("it holds tensors, not a program; save one with Program.save")
+        graph = Graph.parse(message.fields["graph"])
+        constants = carried_constants(graph, message)
+        for index, captured in enumerate(graph.constants):
+            if captured.digest not in constants:
+                raise PayloadError(f"it lacks constant {index} ({captured.type})")
+        ordered = [constants[captured.digest] for captured in graph.constants]
+        return cls(graph, ordered, parse_signature(message.fields.get("signature")))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(map(str, self.graph.inputs))
+        return f"<Program ({inputs}), {len(self.graph.nodes)} nodes, {self.digest[:19]}>"
+
+
+def carried_constants(graph: Graph, message: Message) -> dict[str, Array]:
+    """The constants of `graph` that `message` carries, as tensors named by their digests."""
+    wanted = {captured.digest: captured for captured in graph.constants}
+    found = {}
+    for index, name in enumerate(message.names):
+        if name in wanted and name is not None:
+            found[name] = message.array(index)
+            if (actual := Captured.of(found[name])) != wanted[name]:
+                raise PayloadError(
+                    f"tensor {index} is damaged: it is {actual.type} with digest {actual.digest}, "
+                    f"but the graph declares {wanted[name].type} with digest {name}"
+                )
+    return found
+
+
+def parse_signature(document: Any) -> Signature | None:
+    try:
+        return None if document is None else Signature.model_validate(document)
+    except ValidationError as error:
+        raise PayloadError(f"the signature is not valid: {error.errors()[0]['msg']:.300}") from None
