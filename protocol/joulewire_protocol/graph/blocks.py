@@ -31,18 +31,25 @@ class Block(Model):
 
     def value_types(self, arguments: Types) -> list[TensorType]:
         """The type of every value, by number. Raises `RuleError` naming the node at fault."""
+        return self.number_values(arguments)[0]
+
+    def number_values(self, arguments: Types) -> tuple[list[TensorType], list[range]]:
+        """`value_types`, and the numbers of each node's results."""
         types = list(arguments)
+        results = []
         for index, node in enumerate(self.nodes):
             operands: Types = ()
             try:
                 operands = _look_up(types, node.inputs)
+                start = len(types)
                 types.extend(node.infer(operands))
+                results.append(range(start, len(types)))
             except RuleError as error:
                 given = f" on {', '.join(map(str, operands[:8]))}" if operands else ""
                 place = f", from {node.source}" if node.source else ""
                 raise RuleError(f"node {index} ({node.op}{given}{place}): {error}") from None
         _look_up(types, self.outputs)
-        return types
+        return types, results
 
     def output_types(self, arguments: Types) -> list[TensorType]:
         return _look_up(self.value_types(arguments), self.outputs)

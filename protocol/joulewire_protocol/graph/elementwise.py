@@ -76,7 +76,11 @@ KINDS: dict[UnaryOp | BinaryOp, str] = {
 
 
 class Unary(Primitive):
-    """A function of one operand. `abs`, `real` and `imag` of a complex operand are real."""
+    """A function of one operand, with the values of NumPy's or SciPy's ufunc.
+
+    `abs`, `real` and `imag` of a complex operand are real. `popcnt` counts the bits of the two's
+    complement. float16 and bfloat16 are computed in float32 and rounded.
+    """
 
     op: UnaryOp
 

@@ -16,6 +16,9 @@ from joulewire_protocol.graph.primitive import (
 )
 from joulewire_protocol.tensors import DTYPES, Shape, TensorType, complex_dtype, real_dtype
 
+# Fixes a vector's sign. Its largest element would not: rounding breaks ties for that at random.
+LEADING_FRACTION = 0.7
+
 
 def _require_wide(operand: TensorType, rank: int) -> None:
     require_kind(operand, INEXACT)
@@ -118,8 +121,8 @@ class Qr(Primitive):
 class Svd(Primitive):
     """Gives (u, s, vh) with `s` descending, or `s` alone without `vectors`.
 
-    Each column of `u` is scaled as `eigh` scales its vectors, and its row of `vh` to match. A
-    matrix that is not finite gives NaN.
+    Each column of `u` is scaled as `eigh` scales its vectors, and its row of `vh` to match; a
+    row without a column is scaled by itself. A matrix that is not finite gives NaN.
     """
 
     op: Literal["svd"] = "svd"

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from joulewire_protocol.tensors import MAX_BYTES, TensorType, kind_of
+from joulewire_protocol.tensors import MAX_BYTES, Dtype, TensorType, kind_of
 
 Natural: TypeAlias = Annotated[int, Field(strict=True, ge=0, le=MAX_BYTES)]
 Positive: TypeAlias = Annotated[int, Field(strict=True, ge=1, le=MAX_BYTES)]
@@ -80,3 +80,8 @@ def require_each_axis(rank: int, **attributes: Sequence[object]) -> None:
 
 def without(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def is_half(dtype: Dtype) -> bool:
+    """Whether a dtype is float16 or bfloat16, whose arithmetic is done wider and then rounded."""
+    return dtype.itemsize == 2 and kind_of(dtype) == "f"
