@@ -37,6 +37,9 @@ class Component(Part):
     joules: float | None
     low_joules: float | None
     high_joules: float | None
+    # The two parts of `joules`; None where there is only a model, which does not tell them apart.
+    idle_joules: float | None = None
+    dynamic_joules: float | None = None
 
 
 class Energy(Part):

@@ -1,0 +1,194 @@
+"""One meter's joules, shared out among the jobs that used its device.
+
+A reply does not wait for the counter, so the last stretch of a job (all of a short one) has not
+been read when the job is charged. That stretch is priced from recent readings and paid in
+arrears: above idle power, only with joules that the meter has already counted for earlier such
+stretches. So the charges never add up to more than the meter.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from typing import Any
+
+from joulewire_service.energy.history import History, Reading, Span
+from joulewire_service.energy.meter import Meter
+from joulewire_service.energy.model import SHORTEST_SECONDS
+from joulewire_service.usage import Window
+
+MEASURED_UPDATES = 10
+# A meter that has not moved for this long is out of service until it moves again.
+STALE_SECONDS = 2.0
+# Unspent joules are kept for as much as the device could draw in this time.
+_ARREARS_SECONDS = 0.3
+# At its edges, a measured job is taken to draw no more than this times its own mean power.
+_EDGE_FACTOR = 2.0
+_OWN_RATE_SECONDS = 0.1
+_MOST_ENDED_SPANS = 1 << 15
+
+
+class Seat:
+    """A job's presence on one meter's device."""
+
+    __slots__ = ("most_jobs", "share_clock", "start")
+
+    def __init__(self, start: float, share_clock: float) -> None:
+        self.start = start
+        self.share_clock = share_clock
+        self.most_jobs = 1
+
+
+class Account:
+    def __init__(self, meter: Meter, headroom_watts: float) -> None:
+        self.meter = meter
+        self.history = History(meter.limit_watts, headroom_watts)
+        # Written by the sampler's thread.
+        self.fault: str | None = None
+        self.last_loss = ""
+        self._earned_joules = 0.0
+        self._carried: list[Span] = []
+        # Written by the event loop.
+        self._spent_joules = 0.0
+        self._seats: list[Seat] = []
+        self._ended: deque[Span] = deque(maxlen=_MOST_ENDED_SPANS)
+        # Runs at 1/n while n jobs are present; `_changed` is when n last changed.
+        self._share_clock = 0.0
+        self._changed = 0.0
+
+    def record(self, time: float, blur_seconds: float, joules: float | None) -> None:
+        """Take a reading from the sampler."""
+        # In this order, a job that leaves meanwhile is missed rather than paid for twice.
+        ended = self._carried + [self._ended.popleft() for _ in range(len(self._ended))]
+        running_since = [seat.start for seat in self._seats.copy()]
+        self._carried = [span for span in ended if span[1] > time]
+        earned = self.history.record(time, blur_seconds, joules, ended, running_since)
+        most = self._spent_joules + self.history.ceiling_watts * _ARREARS_SECONDS
+        self._earned_joules = min(self._earned_joules + earned, most)
+
+    def problem(self, now: float) -> str | None:
+        """Why the meter is out of service, if it is."""
+        readings = self.history.readings
+        if len(readings) > 1 and now - readings[-1].time <= STALE_SECONDS:
+            return None
+        return self.fault or "its counter does not move, as in some virtual machines"
+
+    def enter(self, now: float) -> Seat:
+        seats = self._seats
+        if seats:
+            self._share_clock += (now - self._changed) / len(seats)
+        self._changed = now
+        seat = Seat(now, self._share_clock)
+        seats.append(seat)
+        if (count := len(seats)) > 1:
+            for other in seats:
+                other.most_jobs = max(other.most_jobs, count)
+        return seat
+
+    def leave(self, seat: Seat, now: float, used: Span | None) -> float:
+        """Give up a seat, having used the device for a span. Returns the job's mean share of it."""
+        self._share_clock += (now - self._changed) / len(self._seats)
+        self._changed = now
+        self._seats.remove(seat)
+        if used:
+            self._ended.append(used)
+        if seat.most_jobs == 1 or now <= seat.start:
+            return 1.0
+        return min((self._share_clock - seat.share_clock) / (now - seat.start), 1.0)
+
+    def charge(
+        self, seat: Seat, share: float, window: Window, notes: list[str], steady: bool
+    ) -> dict[str, Any] | None:
+        """A window's component of the report, or None if the meter missed most of the window."""
+        history, meter = self.history, self.meter
+        readings = history.readings
+        count = len(readings)
+        start, end, _ = window
+        if count < 2 or start < readings[0].time or end - readings[count - 1].time > STALE_SECONDS:
+            return None
+        seconds = max(end - start, SHORTEST_SECONDS)
+        sharers = seat.most_jobs * meter.tenants
+        low, high = history.floor_watts * seconds / sharers, history.ceiling_watts * seconds
+        method = "attributed"
+        joules = idle = 0.0
+        unread_seconds = seconds
+        watts = (history.idle_watts + history.short_job_watts) * share
+
+        if start < (read_until := readings[count - 1].time):
+            read_until = min(read_until, end)
+            first = max(bisect_left(readings, (start,), 0, count), 1)
+            last = max(bisect_left(readings, (read_until,), 0, count), 1)
+            charge_from, idle_from, lost_from = _totals_at(readings, first, start)
+            charge_to, idle_to, lost_to = _totals_at(readings, last, read_until)
+            if (lost_seconds := lost_to - lost_from) > seconds / 2:
+                return None
+            if lost_seconds:
+                notes.append(
+                    f"{meter.source} dropped {lost_seconds:.2f} s of readings, which count as "
+                    f"idle: {self.last_loss}"
+                )
+            joules, idle = charge_to - charge_from, idle_to - idle_from
+            unread_seconds = end - read_until
+            if read_until - start >= _OWN_RATE_SECONDS:
+                watts = joules / (read_until - start)
+
+            head, tail = readings[first], readings[last - (readings[last].time > end)]
+            if tail.time > head.time:
+                alone = sharers == 1 and not lost_seconds
+                measured = alone and tail.updates - head.updates >= MEASURED_UPDATES
+                method = "measured" if measured else method
+                # With n jobs present the share falls by 1 - 1/n, which is at least a half.
+                shared_seconds = 2 * (1 - share) * (self._changed - seat.start)
+                inner_low, inner_high = self._bounds(head, tail, seconds, shared_seconds, measured)
+                high = min(high, inner_high + history.ceiling_watts * lost_seconds)
+                if meter.tenants == 1:
+                    low = max(low, inner_low - history.idle_watts * lost_seconds)
+                if steady and alone:
+                    watts = (tail.joules - head.joules) / (tail.time - head.time)
+                    joules = watts * (read_until - start)
+
+        payment = watts * unread_seconds
+        if not steady:
+            idle_payment = history.idle_watts * unread_seconds / seat.most_jobs
+            payment = max(min(payment, self._earned_joules - self._spent_joules), idle_payment)
+        self._spent_joules += payment
+        joules += payment
+        if joules <= 0:
+            return None
+        idle = min(idle + history.idle_watts * unread_seconds * share, joules)
+        notes.extend(meter.notes)
+        low_factor, high_factor = meter.error_factors
+        return {
+            "source": meter.source,
+            "method": method,
+            "joules": joules,
+            "low_joules": min(low, joules) * low_factor,
+            "high_joules": max(high, joules) * high_factor,
+            "idle_joules": idle,
+            "dynamic_joules": joules - idle,
+        }
+
+    def _bounds(
+        self, head: Reading, tail: Reading, seconds: float, shared_seconds: float, measured: bool
+    ) -> tuple[float, float]:
+        """From the counter between two readings inside a window, and the most and least outside."""
+        inner_joules, inner_seconds = tail.joules - head.joules, tail.time - head.time
+        edge_seconds = seconds - inner_seconds
+        blur_seconds = head.blur_seconds + tail.blur_seconds
+        most_watts = self.history.ceiling_watts
+        if measured:
+            most_watts = min(most_watts, _EDGE_FACTOR * inner_joules / inner_seconds)
+        low = inner_joules + self.history.floor_watts * edge_seconds
+        return (
+            low - most_watts * (blur_seconds + shared_seconds),
+            inner_joules + most_watts * (edge_seconds + blur_seconds),
+        )
+
+
+def _totals_at(readings: list[Reading], index: int, time: float) -> tuple[float, float, float]:
+    """The charge, its idle part and the lost seconds, at a time just before `readings[index]`."""
+    before, after = readings[index - 1], readings[index]
+    part = (time - before.time) / (after.time - before.time)
+    return (
+        before.charge_joules + part * (after.charge_joules - before.charge_joules),
+        before.idle_charge_joules + part * (after.idle_charge_joules - before.idle_charge_joules),
+        before.lost_seconds + part * (after.lost_seconds - before.lost_seconds),
+    )

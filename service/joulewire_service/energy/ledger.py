@@ -1,0 +1,157 @@
+"""The machine's one ledger, which turns a job's windows into the energy part of its report.
+
+Call it from one thread. It never touches a meter, so it never waits for one.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from joulewire_protocol.reports import PAYLOAD_NANOJOULES_PER_BYTE
+from joulewire_service.energy.account import Account, Seat
+from joulewire_service.energy.model import Model, busy_cpu_seconds
+from joulewire_service.energy.sampler import Sampler
+from joulewire_service.usage import CPU, Device, Usage, Window
+
+Ticket = dict[Account, Seat]
+_Shares = dict[Account, tuple[Seat, float]]
+
+_SUMMED = ("joules", "low_joules", "high_joules")
+
+
+class Ledger:
+    def __init__(
+        self,
+        meters: Mapping[Device, Account | str],
+        cpu_model: Model,
+        accelerator_model: Model,
+        samplers: Sequence[Sampler] = (),
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`meters` gives each device's account, or the reason why it has none."""
+        self._meters = meters
+        self._cpu_model = cpu_model
+        self._accelerator_model = accelerator_model
+        self._samplers = samplers
+        self._clock = clock
+        self._accounts = {
+            device: meter for device, meter in meters.items() if isinstance(meter, Account)
+        }
+        self._host = self._accounts.get(CPU)
+        # Instances of one MIG board are several devices with one account.
+        self._distinct = tuple(dict.fromkeys(self._accounts.values()))
+
+    def begin(self, device: Device | None = None) -> Ticket:
+        """Note that a job was handed to a worker. Every ticket must be finished or abandoned.
+
+        Until then the job is presumed to share each meter that it could be using. `device`, the
+        only one that it can use besides the host, spares the jobs on other cards that doubt.
+        """
+        if not self._distinct:
+            return {}
+        now = self._clock()
+        own = self._accounts.get(device) if device else None
+        return {
+            account: account.enter(now)
+            for account in self._distinct
+            if device is None or account is own or account is self._host
+        }
+
+    def finish(
+        self, ticket: Ticket, usage: Usage, payload_bytes: int, *, steady: bool = False
+    ) -> dict[str, Any]:
+        """The report's `energy`. `steady` promises that the run drew even power throughout."""
+        shares = self._release(ticket, usage) if ticket else {}
+        notes: list[str] = []
+        main = host = self._component(CPU, usage.run, shares, notes, steady)
+        components = [host]
+        totals = host
+        if usage.device.kind != "cpu":
+            totals = card = self._component(usage.device, usage.run, shares, notes, steady)
+            components = [card, host]
+            main = card if card["joules"] is None or card["joules"] >= host["joules"] else host
+            if card["joules"] is not None:
+                totals = {key: card[key] + host[key] for key in _SUMMED}
+        return {
+            "joules": totals["joules"],
+            "low_joules": totals["low_joules"],
+            "high_joules": totals["high_joules"],
+            "method": main["method"],
+            "compile_joules": self._host_joules(usage.compile, shares),
+            "verify_joules": self._host_joules(usage.verify, shares),
+            "payload_estimate_nanojoules": PAYLOAD_NANOJOULES_PER_BYTE * payload_bytes,
+            "components": components,
+            "notes": notes,
+        }
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Close the ticket of a job that failed. Does nothing if the ticket is already closed."""
+        self._release(ticket, None)
+
+    def idle_watts(self, device: Device) -> dict[str, float]:
+        """By source, the idle power of each live meter that a job on this device is charged by."""
+        now = self._clock()
+        return {
+            account.meter.source: account.history.idle_watts
+            for account in (self._accounts.get(device), self._host)
+            if account and not account.problem(now)
+        }
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Each device's meter and model: whether it is in use, and if not, why."""
+        now = self._clock()
+        entries = []
+        for device, meter in self._meters.items():
+            problem = meter.problem(now) if isinstance(meter, Account) else meter
+            detail = meter.meter.detail if isinstance(meter, Account) and not problem else problem
+            source = {"cpu": "rapl", "gpu": "nvml"}.get(device.kind, device.kind)
+            model = self._cpu_model if device.kind == "cpu" else self._accelerator_model
+            rows = [(source, not problem, detail)]
+            if problem:
+                rows.append((model.source, model.watts is not None, model.detail))
+            entries += [
+                {"source": source, "device": device.name, "live": live, "detail": detail}
+                for source, live, detail in rows
+            ]
+        return entries
+
+    def close(self) -> None:
+        for sampler in self._samplers:
+            sampler.stop()
+
+    def _release(self, ticket: Ticket, usage: Usage | None) -> _Shares:
+        now = self._clock()
+        shares = {}
+        for account, seat in ticket.items():
+            # A worker keeps the host busy from first to last, but a card only while it runs.
+            used = None
+            if usage is None or account is self._host:
+                used = (seat.start, now)
+            elif account is self._accounts.get(usage.device):
+                used = usage.run[:2]
+            shares[account] = (seat, account.leave(seat, now, used))
+        ticket.clear()
+        return shares
+
+    def _component(
+        self, device: Device, window: Window, shares: _Shares, notes: list[str], steady: bool
+    ) -> dict[str, Any]:
+        account = self._accounts.get(device)
+        if account is not None and account in shares:
+            seat, share = shares[account]
+            if component := account.charge(seat, share, window, notes, steady):
+                return component
+            reason = account.problem(self._clock()) or account.last_loss or "it had just started"
+            notes.append(f"{account.meter.source} missed this job: {reason}")
+        if device is CPU:
+            model, seconds = self._cpu_model, busy_cpu_seconds(window)
+        else:
+            model, seconds = self._accelerator_model, window.seconds
+        notes.append(f"no {device.kind.upper()} energy counter was read: {model.detail}")
+        return model.component(seconds)
+
+    def _host_joules(self, window: Window | None, shares: _Shares) -> float:
+        if window is None:
+            return 0.0
+        joules: float = self._component(CPU, window, shares, [], False)["joules"]
+        return joules

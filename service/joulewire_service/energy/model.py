@@ -1,0 +1,77 @@
+"""The figure given where there is no counter: seconds of use times a fixed number of watts."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from joulewire_service.usage import Window
+
+# The truth is taken to lie within this factor of the model.
+UNCERTAINTY = 2.0
+SHORTEST_SECONDS = 1e-6
+_CLOCK_TICK_SECONDS = 0.01
+
+# Cloud Carbon Footprint's watts per busy vCPU. Virtual machines often hide the processor's name,
+# but not its CPUID family and model.
+_UNKNOWN_WATTS = 3.5
+_PROCESSORS = (
+    ("GenuineIntel", 6, {0x55}, "Skylake or Cascade Lake", 4.06),
+    ("GenuineIntel", 6, {0x6A, 0x6C}, "Ice Lake", 3.76),
+    ("GenuineIntel", 6, {0x8F}, "Sapphire Rapids", 4.16),
+    ("AuthenticAMD", 0x17, range(0x30, 0x40), "2nd generation EPYC", 1.69),
+    ("AuthenticAMD", 0x19, range(0x00, 0x10), "3rd generation EPYC", 1.96),
+    ("AuthenticAMD", 0x19, {*range(0x10, 0x20), *range(0xA0, 0xB0)}, "4th generation EPYC", 2.28),
+)
+
+
+class Model(NamedTuple):
+    source: str
+    watts: float | None
+    detail: str
+
+    def component(self, seconds: float) -> dict[str, Any]:
+        joules = low = high = None
+        if self.watts is not None:
+            joules = self.watts * max(seconds, SHORTEST_SECONDS)
+            low, high = joules / UNCERTAINTY, joules * UNCERTAINTY
+        return {
+            "source": self.source,
+            "method": "unavailable" if joules is None else "modelled",
+            "joules": joules,
+            "low_joules": low,
+            "high_joules": high,
+            "idle_joules": None,
+            "dynamic_joules": None,
+        }
+
+
+def busy_cpu_seconds(window: Window) -> float:
+    # Some sandboxes count CPU time in whole ticks, and a short job then reads zero.
+    return window.cpu_seconds or min(window.seconds, _CLOCK_TICK_SECONDS)
+
+
+def cpu_model(watts: float | None, cpuinfo: Path = Path("/proc/cpuinfo")) -> Model:
+    basis = "set by --cpu-watts"
+    if watts is None:
+        name, watts = _identify(cpuinfo)
+        basis = f"{name}; --cpu-watts overrides it"
+    return Model("cpu-model", watts, f"CPU time x {watts:g} W per busy vCPU ({basis})")
+
+
+def accelerator_model(watts: float | None) -> Model:
+    if watts is None:
+        return Model("accelerator-model", None, "set --accelerator-watts to model the device")
+    return Model("accelerator-model", watts, f"run time x {watts:g} W (set by --accelerator-watts)")
+
+
+def _identify(cpuinfo: Path) -> tuple[str, float]:
+    try:
+        text = cpuinfo.read_text()
+    except OSError:
+        text = ""
+    found = re.search(r"vendor_id\s*: (\w+)\ncpu family\s*: (\d+)\nmodel\s*: (\d+)", text)
+    if found:
+        for vendor, family, models, name, watts in _PROCESSORS:
+            if (vendor, family) == (found[1], int(found[2])) and int(found[3]) in models:
+                return name, watts
+    return "unknown processor", _UNKNOWN_WATTS
