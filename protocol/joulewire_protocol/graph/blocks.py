@@ -220,3 +220,10 @@ def blocks_of(node: Node) -> dict[str, Block]:
     if node.op == "scan":
         return {"body": node.body}
     return {}
+
+
+def block_arguments(node: Node, operands: Types) -> Types:
+    """The types that each of a node's blocks takes."""
+    if node.op == "scan":
+        return node.body_arguments(operands)
+    return operands[1:] if node.op == "if" else operands

@@ -1,0 +1,147 @@
+"""Elementwise primitives, mended wherever XLA's value is not NumPy's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from joulewire_protocol.graph import BinaryOp, UnaryOp
+from joulewire_protocol.graph.primitive import is_half
+from joulewire_protocol.tensors import Dtype, kind_of
+from joulewire_service.executors.xla import functions
+from joulewire_service.executors.xla.values import Value
+
+COMPARISONS: dict[str, Callable[..., Array]] = {
+    "EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge,
+}  # fmt: skip
+
+
+def widened(x: Array) -> Array:
+    return lax.convert_element_type(x, np.float32) if is_half(x.dtype) else x
+
+
+def _rounded(result: Array, operand: Array) -> Array:
+    return lax.convert_element_type(result, operand.dtype) if is_half(operand.dtype) else result
+
+
+def unary(op: UnaryOp, platform: str, x: Array) -> Array:
+    if op in ("abs", "negate"):
+        return _UNARY[op](x)
+    if x.dtype.kind == "c" and op in functions.COMPLEX:
+        return functions.COMPLEX[op](x)
+    if op in ("lgamma", "digamma") and platform != "tpu":
+        # In float32 these lose three digits near their zeros.
+        return _UNARY[op](x.astype(np.float64)).astype(x.dtype)
+    return _rounded(_UNARY[op](widened(x)), x)
+
+
+def binary(op: BinaryOp, lhs: Value, rhs: Value) -> Array:
+    x, y = widened(lhs.array), widened(rhs.array)
+    result = _power(x, y, rhs.uniform()) if op == "power" else _BINARY[op](x, y)
+    return _rounded(result, lhs.array)
+
+
+def convert(x: Array, dtype: Dtype) -> Array:
+    if dtype.kind == "b":
+        return lax.ne(x, lax.full_like(x, 0))
+    if x.dtype == np.float64 and dtype == np.float16:
+        x = _rounded_to_odd(x)
+    return lax.convert_element_type(x, dtype)
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """XLA goes through float32. Keeping a trace of the lost bits saves it from rounding twice."""
+    bits, lost = lax.bitcast_convert_type(x, np.int64), 2**29 - 1
+    return lax.bitcast_convert_type((bits | ((bits & lost) + lost)) & ~lost, np.float64)
+
+
+def multiply(x: Array, y: Array) -> Array:
+    product = lax.mul(x, y)
+    if kind_of(x.dtype) != "f":
+        return product
+    # LLVM fuses a product into a following sum without rounding it, so that x * x - y * y is not
+    # 0 where x equals y. No option stops that, but this selection, which changes no value, does.
+    return lax.select(lax.ne(product, product), lax.full_like(product, np.nan), product)
+
+
+def _zero_for_zero_divisor(operation: Callable[..., Array]) -> Callable[..., Array]:
+    def guarded(x: Array, y: Array) -> Array:
+        if x.dtype.kind not in "iu":
+            return operation(x, y)
+        zeros = lax.full_like(y, 0)
+        return lax.select(lax.eq(y, zeros), zeros, operation(x, y))
+
+    return guarded
+
+
+def _divide(x: Array, y: Array) -> Array:
+    return functions.complex_divide(x, y) if x.dtype.kind == "c" else lax.div(x, y)
+
+
+def _power(x: Array, y: Array, exponent: Any) -> Array:
+    if x.dtype.kind in "iu":
+        if exponent is not None:
+            return _repeated_product(x, exponent) if exponent >= 0 else lax.full_like(x, 0)
+        return _integer_power(x, y)
+    # NumPy has the same short cuts.
+    if exponent in (0, 1, 2):
+        return _repeated_product(x, int(exponent.real))
+    if x.dtype.kind == "c":
+        if exponent is not None and exponent in range(-99, 100):
+            product = _repeated_product(x, abs(int(exponent.real)))
+            return product if exponent.real > 0 else _divide(lax.full_like(x, 1), product)
+        return functions.complex_power(x, y)
+    if exponent == -1:
+        return lax.div(lax.full_like(x, 1), x)
+    return lax.sqrt(x) if exponent == 0.5 else lax.pow(x, y)
+
+
+def _repeated_product(x: Array, count: int) -> Array:
+    if count < 2:
+        return x if count else lax.full_like(x, 1)
+    rest = _repeated_product(multiply(x, x), count // 2)
+    return multiply(rest, x) if count % 2 else rest
+
+
+def _integer_power(x: Array, y: Array) -> Array:
+    """By squaring. XLA's own reads only the exponent's last six bits."""
+
+    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, base, exponent = state
+        return jnp.where(exponent & 1, result * base, result), base * base, exponent >> 1
+
+    start = (y >= 0).astype(x.dtype), x, jnp.maximum(y, 0)
+    return lax.while_loop(lambda state: state[2].any(), square, start)[0]
+
+
+def _sign(x: Array) -> Array:
+    zeros = lax.full_like(x, 0)
+    return lax.select(lax.eq(x, zeros), zeros, lax.sign(x))
+
+
+_UNARY: dict[UnaryOp, Callable[..., Array]] = {
+    "abs": lax.abs, "negate": lax.neg, "sign": _sign, "not": lax.bitwise_not,
+    "popcnt": lax.population_count, "floor": lax.floor, "ceil": lax.ceil,
+    "round_nearest_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "sqrt": lax.sqrt, "cbrt": lax.cbrt,
+    "exponential": lax.exp, "exponential_minus_one": lax.expm1, "exp2": functions.exp2,
+    "log": lax.log, "log_plus_one": functions.log1p,
+    "log2": functions.log2, "log10": functions.log10,
+    "sine": lax.sin, "cosine": lax.cos, "tan": lax.tan,
+    "asin": lax.asin, "acos": lax.acos, "atan": lax.atan,
+    "sinh": functions.sinh, "cosh": functions.cosh, "tanh": lax.tanh,
+    "asinh": lax.asinh, "acosh": lax.acosh, "atanh": functions.atanh,
+    "logistic": lax.logistic, "erf": lax.erf, "erfc": lax.erfc, "erf_inv": lax.erf_inv,
+    "lgamma": functions.lgamma, "digamma": functions.digamma,
+    "real": lax.real, "imag": lax.imag,
+}  # fmt: skip
+_BINARY: dict[BinaryOp, Callable[..., Array]] = {
+    "add": lax.add, "subtract": lax.sub, "multiply": multiply,
+    "divide": _zero_for_zero_divisor(_divide), "remainder": _zero_for_zero_divisor(lax.rem),
+    "maximum": lax.max, "minimum": lax.min, "atan2": lax.atan2,
+    "and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor,
+    "shift_left": lax.shift_left, "shift_right_arithmetic": lax.shift_right_arithmetic,
+    "shift_right_logical": lax.shift_right_logical, "complex": lax.complex,
+}  # fmt: skip

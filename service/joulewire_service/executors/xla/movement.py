@@ -1,0 +1,80 @@
+"""Primitives that index arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from joulewire_protocol import graph
+from joulewire_protocol.graph.primitive import without
+
+_SCATTERS: dict[str, Any] = {
+    "replace": lax.scatter,
+    "add": lax.scatter_add,
+    "multiply": lax.scatter_mul,
+    "maximum": lax.scatter_max,
+    "minimum": lax.scatter_min,
+}
+
+
+def update_slice(node: graph.UpdateSlice, operand: Array, update: Array) -> Array:
+    if update.size == 0:
+        return operand
+    gaps = [
+        (0, 0, stride - 1 if size > 1 else 0)
+        for stride, size in zip(node.strides, update.shape, strict=True)
+    ]
+    if any(gap for _, _, gap in gaps):
+        written = lax.pad(lax.full(update.shape, True), False, gaps)
+        spread = lax.pad(update, np.zeros((), update.dtype), gaps)
+        limits = [start + size for start, size in zip(node.starts, spread.shape, strict=True)]
+        update = lax.select(written, spread, lax.slice(operand, node.starts, limits))
+    return dynamic_update_slice(operand, update, *map(np.int64, node.starts))
+
+
+def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> Array:
+    return lax.dynamic_slice(operand, starts, node.sizes, allow_negative_indices=False)
+
+
+def dynamic_update_slice(operand: Array, update: Array, *starts: Any) -> Array:
+    if update.size == 0 or update.shape == operand.shape:
+        return update if update.size else operand
+    return lax.dynamic_update_slice(operand, update, starts, allow_negative_indices=False)
+
+
+def _layout(operand: Array, dimensions: Sequence[int], index: Array) -> tuple[Any, Any, Any]:
+    """XLA's dimension numbers: the axes that are not indexed, then twice those that are."""
+    others = range(index.ndim, index.ndim + operand.ndim - len(dimensions))
+    return tuple(others), tuple(sorted(dimensions)), tuple(dimensions)
+
+
+def gather(node: graph.Gather, operand: Array, *indices: Array) -> Array:
+    sizes = [1 if axis in node.dimensions else size for axis, size in enumerate(operand.shape)]
+    numbers = lax.GatherDimensionNumbers(*_layout(operand, node.dimensions, indices[0]))
+    return lax.gather(operand, jnp.stack(indices, -1), numbers, tuple(sizes), mode="clip")
+
+
+def scatter(
+    node: graph.Scatter, platform: str, operand: Array, updates: Array, *indices: Array
+) -> Array:
+    if updates.size == 0:
+        return operand
+    places = jnp.stack([index.reshape(-1) for index in indices], -1)
+    updates = updates.reshape(-1, *without(operand.shape, node.dimensions))
+    # A CPU writes in order, so the last one wins by itself. Accelerators write all at once.
+    if node.combine == "replace" and platform != "cpu" and len(places) > 1:
+        places = jnp.where(_overwritten(places)[:, None], -1, places)
+    numbers = lax.ScatterDimensionNumbers(*_layout(operand, node.dimensions, places[:, 0]))
+    result: Array = _SCATTERS[node.combine](operand, places, updates, numbers, mode="drop")
+    return result
+
+
+def _overwritten(places: Array) -> Array:
+    """Whether each row appears again later."""
+    count, width = places.shape
+    *columns, order = lax.sort((*places.T, jnp.arange(count)), num_keys=width, is_stable=True)
+    rows = jnp.stack(columns, -1)
+    repeats = (rows[:-1] == rows[1:]).all(-1)
+    return jnp.zeros(count, bool).at[order[:-1]].set(repeats, unique_indices=True)

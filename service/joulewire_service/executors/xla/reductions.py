@@ -1,0 +1,69 @@
+"""Primitives that combine or order elements along axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from joulewire_protocol import graph
+from joulewire_protocol.tensors import Dtype
+from joulewire_service.executors.xla.elementwise import widened
+
+_COMBINERS: dict[graph.Combine, Callable[..., Array]] = {
+    "add": lax.add, "multiply": lax.mul, "maximum": lax.max, "minimum": lax.min,
+    "and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor,
+}  # fmt: skip
+_RUNNING: dict[graph.Combine, Callable[..., Array]] = {
+    "add": lax.cumsum, "multiply": lax.cumprod, "maximum": lax.cummax, "minimum": lax.cummin,
+}  # fmt: skip
+
+
+def _identity(combine: graph.Combine, dtype: Dtype) -> Any:
+    if combine == "and":
+        return np.array(~np.zeros((), dtype))
+    if combine not in ("maximum", "minimum"):
+        return np.array(combine == "multiply", dtype)
+    if dtype.kind == "f":
+        return np.array(-np.inf if combine == "maximum" else np.inf, dtype)
+    return np.array(np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max, dtype)
+
+
+def reduce(node: graph.Reduce, x: Array) -> Array:
+    wide = widened(x)
+    identity = _identity(node.combine, wide.dtype)
+    result: Array = lax.reduce(wide, identity, _COMBINERS[node.combine], node.dimensions)
+    return result.astype(x.dtype)
+
+
+def arg_reduce(node: graph.ArgReduce, x: Array) -> Array:
+    find = lax.argmax if node.op == "argmax" else lax.argmin
+    return find(widened(x), node.dimension, np.int64)
+
+
+def cumulative(node: graph.Cumulative, x: Array) -> Array:
+    if node.combine in _RUNNING:
+        return _RUNNING[node.combine](widened(x), node.dimension).astype(x.dtype)
+    result: Array = lax.associative_scan(_COMBINERS[node.combine], x, axis=node.dimension)
+    return result
+
+
+def sort(node: graph.Sort, x: Array) -> Array:
+    if node.op == "sort":
+        return lax.sort(x, node.dimension, is_stable=True)
+    places = lax.broadcasted_iota(np.int64, x.shape, node.dimension)
+    return lax.sort((x, places), node.dimension, is_stable=True, num_keys=1)[1]
+
+
+def reduce_window(node: graph.ReduceWindow, x: Array) -> Array:
+    wide = widened(x)
+    result: Array = lax.reduce_window(
+        wide,
+        _identity(node.combine, wide.dtype),
+        _COMBINERS[node.combine],
+        node.window,
+        node.strides,
+        "VALID",
+        window_dilation=node.dilations,
+    )
+    return result.astype(x.dtype)
