@@ -15,7 +15,6 @@ from joulewire_protocol.codecs.layout import (
     check_shape,
     flatten,
     strided_view,
-    usable,
 )
 from joulewire_protocol.codecs.message import (
     DEFAULT_LIMITS,
@@ -141,7 +140,7 @@ def decode(data: Any, limits: Limits = DEFAULT_LIMITS) -> Message:
         reader.take(gap + slot.nbytes, f"the data of {label}")
         region = reader.data[region_start:]
         storage = typed_view(region, slot.dtype, slot.offset, slot.layout.count, label)
-        tensors.append(strided_view(usable(storage), slot.layout, label))
+        tensors.append(strided_view(reader.usable(storage), slot.layout, label))
         payload_bytes += slot.nbytes
     reader.finish(label)
     return Message(tensors, names, fields, payload_bytes)

@@ -1,5 +1,6 @@
 """Between arrays and flat storage with strides, for the binary codecs."""
 
+import mmap
 import struct
 from typing import Any, NamedTuple
 
@@ -86,7 +87,7 @@ def strided_view(storage: Array, layout: Layout, label: str) -> Array:
     return np.ndarray(shape, storage.dtype, storage, start * storage.itemsize, tuple(steps))
 
 
-def usable(storage: Array) -> Array:
+def _usable(storage: Array) -> Array:
     """Decoded elements as they are, or a copy if they are unaligned or hold odd bools."""
     if storage.dtype.kind == "b" and storage.view(np.uint8).max(initial=0) > 1:
         return np.not_equal(storage.view(np.uint8), 0, out=_blank(storage))
@@ -101,12 +102,20 @@ def _blank(storage: Array) -> Array:
     return aligned_bytes(storage.nbytes).view(storage.dtype.newbyteorder("="))
 
 
+class MappedFile(mmap.mmap):
+    """A payload that may be larger than memory, so that decoding it copies nothing.
+
+    Its arrays may be unaligned or big-endian, and their bools any byte.
+    """
+
+
 class Reader:
     """Reads a payload from front to back, never past its end."""
 
     def __init__(self, data: Any) -> None:
         self.data: Array = np.frombuffer(data, np.uint8)
         self.position = 0
+        self._mapped = isinstance(data, MappedFile)
 
     def take(self, size: int, what: str) -> Array:
         end = self.position + size
@@ -124,7 +133,10 @@ class Reader:
         return tuple(raw.view("<u8").tolist())
 
     def elements(self, dtype: Dtype, count: int, label: str) -> Array:
-        return usable(self.take(count * dtype.itemsize, f"the data of {label}").view(dtype))
+        return self.usable(self.take(count * dtype.itemsize, f"the data of {label}").view(dtype))
+
+    def usable(self, storage: Array) -> Array:
+        return storage if self._mapped else _usable(storage)
 
     def finish(self, last: str) -> None:
         if extra := len(self.data) - self.position:

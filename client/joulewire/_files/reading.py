@@ -1,0 +1,139 @@
+"""Reading a tensor file, and saying what is wrong with one that cannot be read."""
+
+import mmap
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from joulewire._files.formats import FORMATS, check_expansion, default_name, format_of
+from joulewire_protocol.codecs import Message, bundle, ckhd, npy
+from joulewire_protocol.codecs.layout import MappedFile
+from joulewire_protocol.errors import (
+    JoulewireError,
+    LimitError,
+    MediaTypeError,
+    PayloadError,
+    StorageError,
+    UnsupportedError,
+)
+from joulewire_protocol.tensors import Array
+
+_HEAD_BYTES = 256
+# How files begin, for the message about one that has failed to load. The first match counts.
+_KINDS = {
+    re.escape(npy.MAGIC): ".npy",
+    re.escape(bundle.MAGIC): ".jwb",
+    re.escape(ckhd.MAGIC): ".ckhd",
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch checkpoint",
+    rb"PK\x03\x04": ".npz",
+    rb'.{4}\0{4}\{"': ".safetensors",
+    rb"(\xef\xbb\xbf)?\s*[\[{]\s*[\x20-\x7e]": ".json",
+    rb"\x80[\x02-\x05][^\0]": "a pickle",
+    rb"\x89HDF": "an HDF5 file",
+    rb"MATLAB": "a MATLAB file",
+    rb"GGUF": "a GGUF model",
+    rb"\x1f\x8b\x08": "a gzip archive",
+    rb"\x89PNG|\xff\xd8\xff": "an image",
+    rb"%PDF": "a PDF document",
+    rb"version https://git-lfs": "a Git LFS pointer",
+    rb"\s*<[!?a-zA-Z]": "an HTML or XML page",
+    rb"(\xef\xbb\xbf)?[\t\n\r\x20-\x7e]{8,}\Z": "plain text",
+}
+
+
+class TensorFile(NamedTuple):
+    """An open file. Its arrays may be read-only views of it, unaligned or big-endian."""
+
+    path: Path
+    size_bytes: int
+    message: Message
+
+    @property
+    def holds_program(self) -> bool:
+        return "graph" in self.message.fields
+
+    def tensors(self) -> dict[str, Array]:
+        with naming(self.path, "read"):
+            if self.holds_program:
+                raise UnsupportedError(
+                    "it holds a program, not only tensors; open it with `jw.load`, "
+                    "or describe it with `joulewire inspect`"
+                )
+            tensors = {}
+            for index, given in enumerate(self.message.names):
+                name = default_name(index) if given is None else given
+                if name in tensors:
+                    raise PayloadError(f"two tensors are named {name!r:.80}; rename one")
+                tensors[name] = self.message.array(index)
+            check_expansion(sum(array.nbytes for array in tensors.values()), self.size_bytes)
+            return tensors
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The tensors of a .npy, .npz, .safetensors, .ckhd, .ref, .jwb or .json file, in order.
+
+    Those without a name are called `arr_0`, `arr_1` and so on, by their place. The arrays are
+    writable, and independent of the file.
+    """
+    tensors = open_file(path).tensors()
+    with naming(Path(path), "read"):
+        return {name: _owned(array) for name, array in tensors.items()}
+
+
+def open_file(path: str | os.PathLike[str]) -> TensorFile:
+    """Maps a file. The tensors of .npy, .ckhd, .ref and .jwb files stay on the disk."""
+    path = Path(path)
+    with naming(path, "read"):
+        data = _map(path)
+        try:
+            return TensorFile(path, len(data), format_of(path).load(path, data))
+        except (PayloadError, MediaTypeError) as error:
+            raise type(error)(_other_kind(path, data[:_HEAD_BYTES]) or str(error)) from None
+
+
+@contextmanager
+def naming(path: Path, verb: str) -> Iterator[None]:
+    """Turns whatever goes wrong with a file into one of our errors, with the file's name."""
+    prefix = f"cannot {verb} {path}"
+    try:
+        yield
+    except JoulewireError as error:
+        # A decoder's limits come with advice about the server's flags.
+        raise type(error)(f"{prefix}: {str(error).partition('; send less')[0]}") from None
+    except OSError as error:
+        raise StorageError(f"{prefix}: {error.strerror or error}") from None
+    except MemoryError:
+        raise LimitError(f"{prefix}: its tensors do not fit in this machine's memory") from None
+
+
+def _map(path: Path) -> MappedFile:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise StorageError(f"it is {kind}, not a file")
+    if not status.st_size:
+        raise PayloadError("the file is empty")
+    with path.open("rb") as file:
+        return MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _other_kind(path: Path, head: bytes) -> str | None:
+    kind = next((kind for start, kind in _KINDS.items() if re.match(start, head, re.S)), None)
+    suffix = path.suffix.lower()
+    if kind in (None, suffix) or (kind, suffix) == ("plain text", ".json"):
+        return None
+    if kind in FORMATS:
+        return f"its contents are those of a {kind} file; rename it to end in {kind}"
+    return f"it is {kind}, and only {', '.join(FORMATS)} files are read; convert it to one of them"
+
+
+def _owned(array: Array) -> Array:
+    if array.dtype.kind == "b":
+        return np.asarray(array.view(np.uint8) != 0)
+    return array.astype(array.dtype.newbyteorder("="), copy=not array.flags.writeable)

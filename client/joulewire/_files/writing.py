@@ -1,0 +1,77 @@
+"""Writing a tensor file, or refusing before anything is touched."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from joulewire._files.formats import FORMATS, Format, default_name, format_of
+from joulewire._files.reading import naming
+from joulewire_protocol.atomic import replacing
+from joulewire_protocol.codecs.message import is_text, label_of
+from joulewire_protocol.errors import StorageError, UnsupportedError
+from joulewire_protocol.tensors import TensorType, as_tensor
+
+
+def write(path: str | os.PathLike[str], tensors: Any) -> None:
+    """Save a dict of name to array, a list or tuple of arrays, or one array.
+
+    The suffix chooses the format, which refuses a dtype or a number of tensors that it cannot
+    hold. A failed write leaves an earlier file whole.
+    """
+    path = Path(path)
+    with naming(path, "write"):
+        arrays = {
+            name: as_tensor(value, f"tensor {name!r:.80}")
+            for name, value in _named(tensors).items()
+        }
+    check_writable(path, {name: TensorType.of(array) for name, array in arrays.items()})
+    with replacing(path) as file, naming(path, "write"):
+        format_of(path).save(file, arrays)
+
+
+def check_writable(
+    path: str | os.PathLike[str], types: Mapping[str, TensorType] | Sequence[TensorType] = ()
+) -> None:
+    """Raises what `write` would for tensors of these types; with none, checks only the path."""
+    path = Path(path)
+    named = _named(types)
+    with naming(path, "write"):
+        if path.exists() and not path.is_file():
+            raise StorageError("it is a directory or a device, not a file")
+        chosen = format_of(path)
+        folder = path.resolve().parent
+        if not folder.is_dir():
+            raise StorageError(f"there is no directory {folder}")
+        if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+            raise StorageError("Permission denied")
+        for name in named:
+            if not is_text(name) or name == "__metadata__":
+                raise UnsupportedError(
+                    f"{name!r:.80} cannot name a tensor; use printable text of up to 1,000 letters"
+                )
+        if refusal := _refusal(chosen, named):
+            others = [suffix for suffix, each in FORMATS.items() if not _refusal(each, named)]
+            raise UnsupportedError(f"{refusal}; use {', '.join(others)}")
+
+
+def _refusal(chosen: Format, types: Mapping[str, TensorType]) -> str | None:
+    if len(types) > 1 and not chosen.holds_several:
+        return f"{chosen.suffix} holds exactly one tensor, not {len(types)}"
+    for index, (name, (dtype, _)) in enumerate(types.items()):
+        if dtype.name not in chosen.dtypes:
+            label = label_of(index, None if name == default_name(index) else name)
+            return f"{label} is {dtype}, which {chosen.suffix} cannot hold"
+    return None
+
+
+def _named(tensors: Any) -> Mapping[Any, Any]:
+    if isinstance(tensors, Mapping):
+        return tensors
+    several = isinstance(tensors, tuple) or (isinstance(tensors, list) and not _is_typed(tensors))
+    return {default_name(i): each for i, each in enumerate(tensors if several else [tensors])}
+
+
+def _is_typed(items: list[Any]) -> bool:
+    """Whether a list is one array typed out, like `[[1, 2], [3, 4]]`, and not a list of arrays."""
+    return bool(items) and all(isinstance(item, list | int | float | complex) for item in items)
