@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from joulewire_protocol.comparison import Verification
 from joulewire_protocol.options import ExecutorName, Precision
+from joulewire_protocol.units import format_bytes, format_flops, format_joules, format_seconds
 
 Method = Literal["measured", "attributed", "modelled", "unavailable"]
 
@@ -24,11 +25,27 @@ class Timing(Part):
     transfer_seconds: float
     total_seconds: float
 
+    def __str__(self) -> str:
+        parts = {
+            "run": self.run_seconds,
+            "compile": self.compile_seconds,
+            "queue": self.queue_seconds,
+            "transfer": self.transfer_seconds,
+        }
+        spent = ", ".join(f"{name} {format_seconds(s)}" for name, s in parts.items() if s)
+        return format_seconds(self.total_seconds) + (f" ({spent})" if spent else "")
+
 
 class Work(Part):
     flops: int
     memory_bytes: int
     payload_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{format_flops(self.flops)}, {format_bytes(self.memory_bytes)} through memory, "
+            f"{format_bytes(self.payload_bytes)} of payload"
+        )
 
 
 class Component(Part):
@@ -41,6 +58,13 @@ class Component(Part):
     idle_joules: float | None = None
     dynamic_joules: float | None = None
 
+    def __str__(self) -> str:
+        text = f"{self.source}: {_figure(self)}"
+        if self.idle_joules is None:
+            return text
+        idle, dynamic = format_joules(self.idle_joules), format_joules(self.dynamic_joules)
+        return f"{text}, {idle} idle + {dynamic} dynamic"
+
 
 class Energy(Part):
     joules: float | None
@@ -52,6 +76,16 @@ class Energy(Part):
     payload_estimate_nanojoules: float
     components: tuple[Component, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [_figure(self)]
+        # A lone model's line would only repeat the total.
+        if len(self.components) > 1 or self.method in ("measured", "attributed"):
+            lines += map(str, self.components)
+        apart = {"compilation": self.compile_joules, "verification": self.verify_joules}
+        if spent := [f"{name} {format_joules(j)}" for name, j in apart.items() if j != 0]:
+            lines.append("not included: " + ", ".join(spent))
+        return "\n".join([*lines, *self.notes])
 
 
 class Report(Part):
@@ -67,3 +101,29 @@ class Report(Part):
     work: Work
     energy: Energy
     verification: Verification | None
+
+    def __str__(self) -> str:
+        where = f"{self.executor} on {self.device} ({self.node}), {self.precision} precision"
+        estimate = format_joules(self.energy.payload_estimate_nanojoules * 1e-9)
+        entries = {
+            "ran": where + (f", attempt {self.attempts}" if self.attempts > 1 else ""),
+            "fallback": self.fallback,
+            "time": self.timing,
+            "work": self.work,
+            "energy": self.energy,
+            "payload": f"{estimate} at a fixed {PAYLOAD_NANOJOULES_PER_BYTE} nJ per byte; "
+            "not the energy used",
+            "verify": self.verification,
+        }
+        return "\n".join(
+            f"{label:<9} " + str(entry).replace("\n", "\n" + " " * 10)
+            for label, entry in entries.items()
+            if entry is not None
+        )
+
+
+def _figure(part: Component | Energy) -> str:
+    if part.joules is None:
+        return part.method
+    low, high = format_joules(part.low_joules), format_joules(part.high_joules)
+    return f"{format_joules(part.joules)} {part.method} (between {low} and {high})"

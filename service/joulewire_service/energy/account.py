@@ -18,10 +18,11 @@ from joulewire_service.usage import Window
 MEASURED_UPDATES = 10
 # A meter that has not moved for this long is out of service until it moves again.
 STALE_SECONDS = 2.0
+_LATE_SECONDS = 0.5
 # Unspent joules are kept for as much as the device could draw in this time.
 _ARREARS_SECONDS = 0.3
 # At its edges, a measured job is taken to draw no more than this times its own mean power.
-_EDGE_FACTOR = 2.0
+_EDGE_FACTOR = 1.5
 _OWN_RATE_SECONDS = 0.1
 _MOST_ENDED_SPANS = 1 << 15
 
@@ -83,16 +84,18 @@ class Account:
                 other.most_jobs = max(other.most_jobs, count)
         return seat
 
-    def leave(self, seat: Seat, now: float, used: Span | None) -> float:
+    def leave(self, seat: Seat, now: float, used: tuple[float, float] | None) -> float:
         """Give up a seat, having used the device for a span. Returns the job's mean share of it."""
         self._share_clock += (now - self._changed) / len(self._seats)
         self._changed = now
         self._seats.remove(seat)
+        share = 1.0
+        if seat.most_jobs > 1 and now > seat.start:
+            share = (self._share_clock - seat.share_clock) / (now - seat.start)
+            share = min(max(share, 1 / seat.most_jobs), 1.0)  # against rounding
         if used:
-            self._ended.append(used)
-        if seat.most_jobs == 1 or now <= seat.start:
-            return 1.0
-        return min((self._share_clock - seat.share_clock) / (now - seat.start), 1.0)
+            self._ended.append((*used, share))
+        return share
 
     def charge(
         self, seat: Seat, share: float, window: Window, notes: list[str], steady: bool
@@ -100,48 +103,37 @@ class Account:
         """A window's component of the report, or None if the meter missed most of the window."""
         history, meter = self.history, self.meter
         readings = history.readings
-        count = len(readings)
+        count = len(readings)  # the sampler may append meanwhile
         start, end, _ = window
-        if count < 2 or start < readings[0].time or end - readings[count - 1].time > STALE_SECONDS:
+        if count < 2 or start < readings[0].time:
             return None
-        seconds = max(end - start, SHORTEST_SECONDS)
+        read_until = min(readings[count - 1].time, end)
+        if (silent_seconds := end - read_until) > STALE_SECONDS:
+            return None
+
+        seconds = unread_seconds = max(end - start, SHORTEST_SECONDS)
         sharers = seat.most_jobs * meter.tenants
         low, high = history.floor_watts * seconds / sharers, history.ceiling_watts * seconds
-        method = "attributed"
-        joules = idle = 0.0
-        unread_seconds = seconds
-        watts = (history.idle_watts + history.short_job_watts) * share
-
-        if start < (read_until := readings[count - 1].time):
-            read_until = min(read_until, end)
-            first = max(bisect_left(readings, (start,), 0, count), 1)
-            last = max(bisect_left(readings, (read_until,), 0, count), 1)
-            charge_from, idle_from, lost_from = _totals_at(readings, first, start)
-            charge_to, idle_to, lost_to = _totals_at(readings, last, read_until)
-            if (lost_seconds := lost_to - lost_from) > seconds / 2:
+        watts = min((history.idle_watts + history.short_job_watts) * share, history.ceiling_watts)
+        joules = idle = lost_seconds = 0.0
+        measured = False
+        if start < read_until:
+            joules, idle, lost_seconds, head, tail = _read_part(readings, start, read_until)
+            if lost_seconds > seconds / 2:
                 return None
-            if lost_seconds:
-                notes.append(
-                    f"{meter.source} dropped {lost_seconds:.2f} s of readings, which count as "
-                    f"idle: {self.last_loss}"
-                )
-            joules, idle = charge_to - charge_from, idle_to - idle_from
-            unread_seconds = end - read_until
+            unread_seconds = silent_seconds
             if read_until - start >= _OWN_RATE_SECONDS:
                 watts = joules / (read_until - start)
-
-            head, tail = readings[first], readings[last - (readings[last].time > end)]
             if tail.time > head.time:
-                alone = sharers == 1 and not lost_seconds
-                measured = alone and tail.updates - head.updates >= MEASURED_UPDATES
-                method = "measured" if measured else method
+                clean = sharers == 1 and not lost_seconds and silent_seconds <= _LATE_SECONDS
+                measured = clean and tail.updates - head.updates >= MEASURED_UPDATES
                 # With n jobs present the share falls by 1 - 1/n, which is at least a half.
                 shared_seconds = 2 * (1 - share) * (self._changed - seat.start)
-                inner_low, inner_high = self._bounds(head, tail, seconds, shared_seconds, measured)
-                high = min(high, inner_high + history.ceiling_watts * lost_seconds)
+                least, most = self._bounds(head, tail, seconds, shared_seconds, measured)
+                high = min(high, most + history.ceiling_watts * lost_seconds)
                 if meter.tenants == 1:
-                    low = max(low, inner_low - history.idle_watts * lost_seconds)
-                if steady and alone:
+                    low = max(low, least - history.idle_watts * lost_seconds)
+                if steady and clean:
                     watts = (tail.joules - head.joules) / (tail.time - head.time)
                     joules = watts * (read_until - start)
 
@@ -150,15 +142,22 @@ class Account:
             idle_payment = history.idle_watts * unread_seconds / seat.most_jobs
             payment = max(min(payment, self._earned_joules - self._spent_joules), idle_payment)
         self._spent_joules += payment
-        joules += payment
-        if joules <= 0:
+        if (joules := joules + payment) <= 0:
             return None
         idle = min(idle + history.idle_watts * unread_seconds * share, joules)
-        notes.extend(meter.notes)
+
+        notes += meter.notes
+        if lost_seconds:
+            notes.append(
+                f"{meter.source} dropped {lost_seconds:.2f} s of readings, which count as idle: "
+                + self.last_loss
+            )
+        if silent_seconds > _LATE_SECONDS:
+            notes.append(f"{meter.source} has been silent for {silent_seconds:.1f} s")
         low_factor, high_factor = meter.error_factors
         return {
             "source": meter.source,
-            "method": method,
+            "method": "measured" if measured else "attributed",
             "joules": joules,
             "low_joules": min(low, joules) * low_factor,
             "high_joules": max(high, joules) * high_factor,
@@ -183,9 +182,19 @@ class Account:
         )
 
 
-def _totals_at(readings: list[Reading], index: int, time: float) -> tuple[float, float, float]:
-    """The charge, its idle part and the lost seconds, at a time just before `readings[index]`."""
-    before, after = readings[index - 1], readings[index]
+def _read_part(
+    readings: list[Reading], start: float, end: float
+) -> tuple[float, float, float, Reading, Reading]:
+    """Between two times: the charge, its idle part, lost seconds, and the outermost readings."""
+    first = max(bisect_left(readings, (start,)), 1)
+    last = bisect_left(readings, (end,))
+    charge_from, idle_from, lost_from = _totals_at(readings[first - 1], readings[first], start)
+    charge_to, idle_to, lost_to = _totals_at(readings[last - 1], readings[last], end)
+    tail = readings[last - 1] if readings[last].time > end else readings[last]
+    return charge_to - charge_from, idle_to - idle_from, lost_to - lost_from, readings[first], tail
+
+
+def _totals_at(before: Reading, after: Reading, time: float) -> tuple[float, float, float]:
     part = (time - before.time) / (after.time - before.time)
     return (
         before.charge_joules + part * (after.charge_joules - before.charge_joules),

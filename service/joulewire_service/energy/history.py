@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Span = tuple[float, float]
+# A job's use of the device: its start, its end, and the share of the device it was charged for.
+Span = tuple[float, float, float]
 
 MOST_READINGS = 4096
 _IDLE_READINGS = 10
@@ -64,16 +65,16 @@ class History:
         last = self.readings[-1]
         seconds = time - last.time
         blur = blur_seconds + last.blur_seconds
-        spans = [*ended, *((start, time) for start in running_since)]
-        self._last_busy = max([self._last_busy, *(end for _, end in spans)])
+        spans = [*ended, *((start, time, 1.0) for start in running_since)]
+        self._last_busy = max([self._last_busy, *(end for _, end, _ in spans)])
         lost = joules is None
         if joules is None:
             joules = self.idle_watts * seconds
         else:
             self._learn_range(joules, seconds, blur, quiet=self._last_busy < last.time - blur)
 
-        job_seconds, busy_seconds = _occupancy(spans, last.time, time)
-        ended_seconds, _ = _occupancy(ended, last.time, time)
+        job_seconds, busy_seconds, _ = _occupancy(spans, last.time, time)
+        ended_seconds, _, charged_seconds = _occupancy(ended, last.time, time)
         watts = idle_watts = 0.0
         if job_seconds:
             most_watts = (self.ceiling_watts - self.idle_watts) * _CEILING_SLACK
@@ -82,7 +83,9 @@ class History:
             idle_watts = min(self.idle_watts, joules / seconds) * share
             watts = idle_watts + max(dynamic_watts, 0.0) * share
             if not lost and ended_seconds >= _LEAST_TELLING_SECONDS:
-                self._learn_short_jobs(max(dynamic_watts, -most_watts), ended_seconds * share)
+                # Noise below idle power must count too, or the mean would be too high.
+                due = (self.idle_watts + max(dynamic_watts, -most_watts)) * share * ended_seconds
+                self._learn_short_jobs(due / charged_seconds - self.idle_watts, charged_seconds)
 
         self.readings.append(
             Reading(
@@ -119,17 +122,18 @@ class History:
         self.short_job_watts = max(self.short_job_watts + gain * (watts - self.short_job_watts), 0)
 
 
-def _occupancy(spans: Sequence[Span], start: float, end: float) -> tuple[float, float]:
-    """The spans' summed length between two times, and the length of their union."""
-    total = union = 0.0
+def _occupancy(spans: Sequence[Span], start: float, end: float) -> tuple[float, float, float]:
+    """Between two times: the spans' summed length, their union, and their sum by share."""
+    total = union = by_share = 0.0
     reached = start
-    for low, high in sorted(spans):
+    for low, high, share in sorted(spans):
         low, high = max(low, start), min(high, end)
         if high > low:
             total += high - low
+            by_share += (high - low) * share
             union += max(high - max(low, reached), 0.0)
             reached = max(reached, high)
-    return total, union
+    return total, union, by_share
 
 
 def _thin(readings: list[Reading], oldest_start: float) -> list[Reading]:

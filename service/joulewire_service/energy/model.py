@@ -19,7 +19,7 @@ _PROCESSORS = (
     ("GenuineIntel", 6, {0x6A, 0x6C}, "Ice Lake", 3.76),
     ("GenuineIntel", 6, {0x8F}, "Sapphire Rapids", 4.16),
     ("AuthenticAMD", 0x17, range(0x30, 0x40), "2nd generation EPYC", 1.69),
-    ("AuthenticAMD", 0x19, range(0x00, 0x10), "3rd generation EPYC", 1.96),
+    ("AuthenticAMD", 0x19, range(0x10), "3rd generation EPYC", 1.96),
     ("AuthenticAMD", 0x19, {*range(0x10, 0x20), *range(0xA0, 0xB0)}, "4th generation EPYC", 2.28),
 )
 

@@ -13,6 +13,8 @@ _log = logging.getLogger(__name__)
 
 # Steps closer than this are merged, so that no figure rests on a finer reading.
 _SHORTEST_INTERVAL_SECONDS = 0.06
+# A step is rejected above this many times the device's limit or, without one, above these watts.
+_LIMIT_FACTOR = 4
 _IMPOSSIBLE_WATTS = 10_000.0
 _STOP_SECONDS = 1.0
 
@@ -56,16 +58,16 @@ class Sampler:
         seconds = moment - self._recorded
         if not loss and (not step or seconds < _SHORTEST_INTERVAL_SECONDS):
             return
-        if self._joules > _IMPOSSIBLE_WATTS * seconds:
-            loss = f"a reading implied {self._joules / seconds / 1e3:,.0f} kW"
+        most_watts = _LIMIT_FACTOR * meter.limit_watts if meter.limit_watts else _IMPOSSIBLE_WATTS
+        if self._joules > most_watts * seconds:
+            loss = f"a reading implied {self._joules / seconds / 1e3:,.1f} kW"
         elif not loss and seconds > STALE_SECONDS and account.history.readings:
             # The counter may have stood still or wrapped meanwhile.
             loss = account.fault or "the counter was not seen to move"
         account.fault = loss
         account.last_loss = loss or account.last_loss
-        if seconds > 0:
-            blur_seconds = (after - earliest) / 2 + meter.lag_seconds
-            account.record(moment, blur_seconds, None if loss else self._joules)
+        blur_seconds = (after - earliest) / 2 + meter.lag_seconds
+        account.record(moment, blur_seconds, None if loss else self._joules)
         self._recorded, self._joules = moment, 0.0
 
     def _run(self) -> None:

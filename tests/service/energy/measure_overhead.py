@@ -1,0 +1,34 @@
+"""Print what `begin` and `finish` cost together: python -m tests.service.energy.measure_overhead"""
+
+import statistics
+import timeit
+
+import pytest
+
+from joulewire_service.energy import Ledger, model
+from joulewire_service.usage import CPU, Usage, Window
+from tests.support.simulated_device import GPU, Simulation
+
+
+def microseconds(meters, usage):
+    ledger = Ledger(meters, model.cpu_model(None), model.accelerator_model(None))
+    times = timeit.repeat(lambda: ledger.finish(ledger.begin(), usage, 64), number=1000, repeat=31)
+    return statistics.median(times) * 1e3
+
+
+def main():
+    host, card = (Simulation(pytest.MonkeyPatch()) for _ in range(2))
+    host.advance(300)
+    card.advance(300)
+    for name, meters, device in [
+        ("model", {}, CPU),
+        ("one meter", {CPU: host.account}, CPU),
+        ("two meters", {CPU: host.account, GPU: card.account}, GPU),
+    ]:
+        for seconds in (0.001, 100):
+            usage = Usage(device, Window(card.now - seconds, card.now, seconds))
+            print(f"{name:<11}{seconds:>6} s job {microseconds(meters, usage):5.1f} us")
+
+
+if __name__ == "__main__":
+    main()
