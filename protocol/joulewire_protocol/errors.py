@@ -23,10 +23,17 @@ class PayloadError(JoulewireError):
 
 
 class RequestError(JoulewireError):
-    """An option, name, header or method is not valid."""
+    """An option, name, header or setting is not valid."""
 
     code = "invalid_request"
     status = 400
+
+
+class MethodError(RequestError):
+    """The route does not take this HTTP method."""
+
+    code = "method_not_allowed"
+    status = 405
 
 
 class AuthenticationError(JoulewireError):
@@ -54,6 +61,13 @@ class ProgramNotFoundError(NotFoundError):
     """The server holds no program of that name or digest, or lacks one of its constants."""
 
     code = "program_not_found"
+
+
+class ProgramChangedError(ProgramNotFoundError):
+    """The name was registered again since the etag in `If-Match` was read."""
+
+    code = "program_changed"
+    status = 412
 
 
 class TensorNotFoundError(NotFoundError):

@@ -1,5 +1,6 @@
 """The options of a run, which travel as query parameters."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,17 @@ ExecutorName = Literal["reference", "xla"]
 ExecutorChoice = Literal["auto", "reference", "xla"]
 Precision = Literal["native", "float64", "float32", "tf32", "bfloat16", "float16"]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise RequestError(
+            f"{name!r:.150} is not a program name: use up to 128 letters, digits, '.', '_' and "
+            "'-', starting with a letter or digit"
+        )
+    return name
 
 
 class JobOptions(BaseModel):

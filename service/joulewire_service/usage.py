@@ -1,7 +1,7 @@
 """What a worker tells the server about its device, and about the time that a job took."""
 
 import time
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Device(NamedTuple):
@@ -32,6 +32,12 @@ class Usage(NamedTuple):
     run: Window
     compile: Window | None = None
     verify: Window | None = None
+
+    @classmethod
+    def parse(cls, document: list[Any]) -> "Usage":
+        """From the nested lists that JSON makes of one."""
+        device, run, *others = document
+        return cls(Device(*device), Window(*run), *(each and Window(*each) for each in others))
 
 
 class Stopwatch:

@@ -1,0 +1,48 @@
+"""Puts the routes and the gate together."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from joulewire_protocol.errors import JoulewireError, MethodError, NotFoundError, RequestError
+from joulewire_service.api import programs, runs, schema, status
+from joulewire_service.api.bodies import Bodies
+from joulewire_service.api.gate import Gate, answer_error
+from joulewire_service.jobs import Service
+
+_DESCRIPTION = (
+    "Runs a program on tensors, and answers with the outputs and the energy that they cost. "
+    "If the server has a token, press **Authorize** first."
+)
+
+
+def create_app(service: Service) -> Gate:
+    app = FastAPI(
+        title="joulewire",
+        version=version("joulewire"),
+        description=_DESCRIPTION,
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+        exception_handlers={JoulewireError: _on_error, HTTPException: _on_error, 500: _on_error},
+    )
+    for router in (runs.router, programs.router, status.router):
+        app.include_router(router)
+    generate = app.openapi
+    app.openapi = cache(lambda: schema.complete(generate()))  # type: ignore[method-assign]
+    state: dict[str, Any] = {"service": service, "bodies": Bodies(service.settings, service.memory)}
+    return Gate(app, service.settings, state, shortcuts={"/v1/execute": runs.execute})
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        raise error  # there is no one to answer
+    if not isinstance(error, HTTPException):
+        return answer_error(request, error)
+    kind = {404: NotFoundError, 405: MethodError}.get(error.status_code, RequestError)
+    message = f"{request.method} {request.scope['path']!r:.200}: {error.detail}; see /docs"
+    return answer_error(request, kind(message), error.headers)

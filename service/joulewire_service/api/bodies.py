@@ -1,0 +1,125 @@
+"""Reads each body once, within the limits on its size, on all bodies at once, and on stalling."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from starlette.requests import ClientDisconnect, Request
+
+from joulewire_protocol.buffers import POOLED_BYTES
+from joulewire_protocol.codecs.message import over_limit
+from joulewire_protocol.errors import BusyError, StalledBodyError
+from joulewire_service.api.connection import READ_INTO
+from joulewire_service.memory import Buffer, Memory
+from joulewire_service.settings import Settings
+
+_WATCH_AFTER_SECONDS = 0.02  # watching for a disconnect costs more than a small job does
+
+
+class Bodies:
+    def __init__(self, settings: Settings, memory: Memory) -> None:
+        self.settings, self.memory = settings, memory
+        self.inflight_bytes = 0
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count a reply, which is too late to refuse, against new bodies."""
+        self.inflight_bytes += size
+        try:
+            yield
+        finally:
+            self.inflight_bytes -= size
+
+
+class Upload:
+    """The life of one request's body: `with Upload(...) as upload: await upload.read()`.
+
+    Once the body is read, a client that leaves ends the block with `ClientDisconnect`.
+    """
+
+    def __init__(self, request: Request, bodies: Bodies) -> None:
+        self._request, self._bodies, self._settings = request, bodies, bodies.settings
+        self._size = 0
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._left = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._bodies.inflight_bytes -= self._size
+        if self._watcher is not None:
+            self._watcher.cancel()
+        if self._left and kind is asyncio.CancelledError and not self._task.uncancel():
+            raise ClientDisconnect
+
+    async def read(self, *, watch: bool = True) -> Buffer:
+        try:
+            declared = self._request.headers.get("content-length")
+            body = await (self._read_chunked() if declared is None else self._read(int(declared)))
+        except TimeoutError:
+            raise StalledBodyError(
+                f"the body made no progress for stall_seconds={self._settings.stall_seconds:g}; "
+                "send as many bytes as Content-Length says"
+            ) from None
+        task = asyncio.current_task()
+        if watch and task:
+            self._task = task
+            self._watcher = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
+        return body
+
+    async def _read(self, size: int) -> Buffer:
+        self._reserve(size)
+        body = self._bodies.memory.allocate(size)
+        read_into = self._request.scope.get(READ_INTO)
+        if size and read_into and (filled := read_into(self._request.scope, body.data)):
+            if not await filled:
+                raise ClientDisconnect
+            return body
+        end, more = 0, True
+        while more:
+            chunk, more = await self._receive()
+            body.data[end : end + len(chunk)] = chunk
+            end += len(chunk)
+        if end != size:  # the rest of the buffer is another request's
+            raise ClientDisconnect
+        return body
+
+    async def _read_chunked(self) -> Buffer:
+        gathered, more = bytearray(), True
+        while more:
+            chunk, more = await self._receive()
+            self._reserve(len(gathered) + len(chunk))
+            gathered += chunk
+        body = self._bodies.memory.allocate(len(gathered))
+        body.data[:] = gathered
+        return body
+
+    async def _receive(self) -> tuple[bytes, bool]:
+        async with asyncio.timeout(self._settings.stall_seconds):
+            message = await self._request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        return message.get("body", b""), message.get("more_body", False)
+
+    def _reserve(self, size: int) -> None:
+        settings, others = self._settings, self._bodies.inflight_bytes - self._size
+        if size > settings.max_body_bytes:
+            raise over_limit("the body's size", size, "max_body_bytes", settings.max_body_bytes)
+        # A lone body is always let in, and small ones are bounded by the queue's length.
+        if others and size >= POOLED_BYTES and others + size > settings.max_inflight_bytes:
+            raise BusyError(
+                f"other requests hold {others} bytes, and the limit is "
+                f"max_inflight_bytes={settings.max_inflight_bytes}; try again"
+            )
+        self._bodies.inflight_bytes, self._size = others + size, size
+
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        self._task.cancel()

@@ -1,0 +1,146 @@
+"""Uvicorn's HTTP connection, with three additions. This file alone leans on its internals.
+
+A body is read from the socket straight into its buffer, headers are limited in size, and a peer
+that has stalled is dropped. The app works without it, only more slowly.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from joulewire_protocol.codecs.message import over_limit
+from joulewire_service.api.responses import PROBLEM_MEDIA_TYPE, problem
+
+READ_INTO = "joulewire.read_into"  # the scope's key for `Connection.read_into`
+_SCRATCH = memoryview(bytearray(64 * 1024))  # each read is parsed before the next one is made
+
+
+class _Http(HttpToolsProtocol):
+    head_bytes: int | None = 0  # read so far of the next request's head; None during a body
+    requests = 0
+    read_into: Callable[..., Any]
+
+    def on_headers_complete(self) -> None:
+        self.head_bytes = None
+        self.requests += 1
+        cast(dict[str, Any], self.scope)[READ_INTO] = self.read_into
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self.head_bytes = 0
+        super().on_message_complete()
+
+
+class Connection(asyncio.BufferedProtocol):
+    """It wraps, because uvloop ignores `get_buffer` on a subclass of `asyncio.Protocol`."""
+
+    def __init__(self, max_header_bytes: int, stall_seconds: float, **arguments: Any) -> None:
+        self._max_header_bytes, self._stall_seconds = max_header_bytes, stall_seconds
+        self._http = _Http(**arguments)
+        self._http.read_into = self.read_into
+        self._unfilled: memoryview | None = None
+        self._filled: asyncio.Future[bool] | None = None
+        self._body_bytes = 0
+        self._deaf = False
+
+    def read_into(self, scope: object, target: memoryview) -> "asyncio.Future[bool] | None":
+        """Fill `target` with this request's whole body, whose Content-Length is its size.
+
+        The future says False if the client left, and fails with `TimeoutError` if it stalled.
+        There is none if the body is already here, or the request was pipelined.
+        """
+        cycle = self._http.cycle
+        if cycle.scope is not scope or not cycle.more_body or cycle.disconnected:
+            return None
+        if cycle.waiting_for_100_continue:
+            cycle.waiting_for_100_continue = False
+            cycle.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        target[: len(cycle.body)] = cycle.body
+        self._unfilled, self._filled = target[len(cycle.body) :], self._http.loop.create_future()
+        cycle.body = bytearray()
+        cycle.flow.resume_reading()
+        return self._filled
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _SCRATCH if self._unfilled is None else self._unfilled
+
+    def buffer_updated(self, nbytes: int) -> None:
+        http = self._http
+        if self._unfilled is not None:
+            self._body_bytes += nbytes
+            self._unfilled = self._unfilled[nbytes:]
+            if not self._unfilled:
+                http.on_message_complete()
+                http.parser = httptools.HttpRequestParser(http)  # the old one awaits the body
+                self._end_body(True)
+            return
+        data = _SCRATCH[:nbytes]
+        while data and not self._deaf and not http.transport.is_closing():
+            room = (
+                len(data) if http.head_bytes is None else self._max_header_bytes - http.head_bytes
+            )
+            if room <= 0:
+                self._refuse_head()
+                return
+            part, data = data[:room], data[room:]
+            if http.head_bytes is not None:
+                http.head_bytes += len(part)
+            http.data_received(cast(bytes, part))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._http.connection_made(cast(asyncio.Transport, transport))
+        self._watch(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        self._end_body(False)
+        self._http.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def _end_body(self, outcome: bool | None) -> None:
+        filled, self._filled, self._unfilled = self._filled, None, None
+        if filled is None or filled.done():
+            return
+        if outcome is None:
+            filled.set_exception(TimeoutError())
+        else:
+            filled.set_result(outcome)
+
+    def _refuse_head(self) -> None:
+        limit = self._max_header_bytes
+        error = over_limit("the size of the headers so far", limit + 1, "max_header_bytes", limit)
+        body = bytes(problem(error).body)
+        self._deaf = True  # closing now could reset the connection before the reply is read
+        self._http.transport.write(
+            b"HTTP/1.1 413 Content Too Large\r\nconnection: close\r\ncontent-type: %b\r\n"
+            b"content-length: %d\r\n\r\n%b" % (PROBLEM_MEDIA_TYPE.encode(), len(body), body)
+        )
+
+    def _watch(self, earlier: object) -> None:
+        """Give up on a peer that we have waited for, in vain, since the last look."""
+        http = self._http
+        cycle = cast(Any, http.cycle)
+        answering = cycle is not None and not cycle.response_complete
+        unsent_bytes = http.transport.get_write_buffer_size()
+        state = (http.requests, answering, unsent_bytes, self._body_bytes)
+        if state == earlier:
+            if self._unfilled is not None:
+                self._deaf, cycle.keep_alive = True, False
+                self._end_body(None)
+            elif unsent_bytes or not answering:
+                http.transport.abort()
+        self._watchdog = http.loop.call_later(self._stall_seconds, self._watch, state)
+
+
+def connection_class(max_header_bytes: int, stall_seconds: float) -> Any:
+    """What uvicorn takes as its `http` option."""
+    return partial(Connection, max_header_bytes, stall_seconds)

@@ -1,0 +1,54 @@
+"""Replies that are sent in pieces without being joined, and errors as problem documents."""
+
+import json
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from joulewire_protocol.buffers import POOLED_BYTES
+from joulewire_protocol.errors import JoulewireError
+
+PROBLEM_MEDIA_TYPE = "application/problem+json"
+_HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+
+class ChunksResponse(Response):
+    def __init__(
+        self,
+        chunks: Sequence[bytes | memoryview],
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+        status_code: int = 200,
+    ) -> None:
+        self.chunks, self.size = chunks, sum(map(len, chunks))
+        self.status_code, self.background = status_code, None
+        self.raw_headers = [
+            (b"content-type", media_type.encode()),
+            (b"content-length", b"%d" % self.size),
+            *((name.lower().encode(), value.encode()) for name, value in (headers or {}).items()),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        if self.size < POOLED_BYTES:
+            await send({"type": "http.response.body", "body": b"".join(self.chunks)})
+            return
+        with scope["state"]["bodies"].holding(self.size):
+            for chunk in self.chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})  # returns once the rest has been written
+
+
+def problem(error: JoulewireError, headers: Mapping[str, str] | None = None) -> Response:
+    document: dict[str, Any] = {
+        "title": HTTPStatus(error.status).phrase,
+        "status": error.status,
+        "code": error.code,
+        "detail": str(error),
+    }
+    headers = {**_HEADERS_BY_STATUS.get(error.status, {}), **(headers or {})}
+    return Response(json.dumps(document), error.status, headers, PROBLEM_MEDIA_TYPE)

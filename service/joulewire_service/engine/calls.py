@@ -1,0 +1,95 @@
+"""Fits the tensors of a request to its program's inputs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from joulewire_protocol.codecs import Message, Resident
+from joulewire_protocol.codecs.message import Entry, label_of
+from joulewire_protocol.codecs.numbers import Untyped, narrow
+from joulewire_protocol.errors import InputError, PayloadError, RequestError
+from joulewire_protocol.graph import Graph, Input
+from joulewire_protocol.tensors import DTYPES, Array, TensorType
+from joulewire_service.engine.config import Config
+from joulewire_service.engine.holdings import Holdings
+from joulewire_service.engine.programs import GraphProgram, Immutable, Program
+from joulewire_service.executors import Executor
+
+
+class Call(NamedTuple):
+    """A graph with its arguments: the inputs, then the constants."""
+
+    key: object
+    graph: Graph
+    arguments: Sequence[Array | Immutable]
+    types: tuple[TensorType, ...]
+
+    def arrays(self) -> list[Array]:
+        return [_array_of(argument) for argument in self.arguments]
+
+    def on(self, executor: Executor) -> list[Any]:
+        return [each.on(executor) if type(each) is Immutable else each for each in self.arguments]
+
+
+def find_program(
+    key: str | None, message: Message, holdings: Holdings, config: Config
+) -> tuple[Program, Message]:
+    """The program that a request names or carries, and its tensors less that program's own."""
+    if (key is None) == ("graph" not in message.fields):
+        raise RequestError(
+            'give the program once: as ?program=NAME, or as a "graph" in a bundle or JSON body'
+        )
+    if key is not None:
+        return holdings.program(key), message
+    program = GraphProgram(message, config, trusted=False)
+    if lacks := program.lacks():
+        raise PayloadError(f"the graph needs a constant: add a tensor named {lacks[0]}")
+    rest = [index for index, name in enumerate(message.names) if name not in program.constants]
+    return program, Message([message.tensors[i] for i in rest], [message.names[i] for i in rest])
+
+
+def bind(program: Program, message: Message, holdings: Holdings, *, from_ref: bool) -> Call:
+    declared = program.declared(len(message.tensors))
+    if len(declared) != len(message.tensors):
+        raise InputError(
+            f"the program takes {len(declared)} inputs ({', '.join(map(str, declared)):.500}), "
+            f"but got {len(message.tensors)}"
+        )
+    entries = _in_order(message, declared)
+    ids = [entry.id for entry in entries if type(entry) is Resident]
+    residents = iter(holdings.tensors(ids) if ids else ())
+    inputs: list[Array | Immutable] = []
+    for index, (entry, wanted) in enumerate(zip(entries, declared, strict=True)):
+        dtype = DTYPES[wanted.dtype] if wanted.dtype else None
+        if isinstance(entry, Resident):
+            inputs.append(next(residents))
+            continue
+        if isinstance(entry, Untyped):
+            entry = entry.to_array(dtype)
+        elif from_ref and dtype is not None:
+            entry = narrow(entry, dtype, label_of(index))
+        entry.flags.writeable = False
+        inputs.append(entry)
+    key, graph, constants = program.specialise([_array_of(each) for each in inputs])
+    arguments = [*inputs, *constants]
+    return Call(key, graph, arguments, tuple([TensorType.of(_array_of(a)) for a in arguments]))
+
+
+def _in_order(message: Message, declared: Sequence[Input]) -> Sequence[Entry]:
+    """Tensors go by position, unless both they and the program's inputs have names."""
+    if not any(message.names):
+        return message.tensors
+    wanted = [each.name for each in declared]
+    pairs = zip(message.names, wanted, strict=True)
+    if all(given is None or name is None or given == name for given, name in pairs):
+        return message.tensors
+    by_name = dict(zip(message.names, message.tensors, strict=True))
+    if len(by_name) == len(wanted) and by_name.keys() == set(wanted):
+        return [by_name[name] for name in wanted]
+    raise InputError(
+        f"the tensors are named {list(message.names)!r:.500}, but the program takes "
+        f"({', '.join(map(str, declared)):.500}); use its names, or none"
+    )
+
+
+def _array_of(argument: Array | Immutable) -> Array:
+    return argument.array if isinstance(argument, Immutable) else argument

@@ -1,0 +1,47 @@
+"""What the server and its workers must both know, without the weight of an executor."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from joulewire_protocol.codecs import Limits
+from joulewire_protocol.codecs.message import over_limit
+
+BUILT_INS: dict[str, dict[str, Any]] = {
+    "identity": {"summary": "Returns its inputs."},
+    "matmul": {"summary": "np.matmul of its two inputs.", "inputs": [{}, {}]},
+}
+
+
+class Config(BaseModel, frozen=True):
+    """The settings that a worker needs; never the token."""
+
+    device: Literal["auto", "cpu", "gpu", "tpu"]
+    data_dir: Path
+    log_format: str
+    codec_limits: Limits
+    max_compile_cache_bytes: int
+    max_compile_seconds: float
+    max_graph_nodes: int
+    max_loop_depth: int
+    memory_bytes: int
+
+    @classmethod
+    def of(cls, settings: object) -> Self:
+        return cls.model_validate(settings, from_attributes=True)
+
+    def check(self, setting: str, value: int, subject: str) -> None:
+        if value > (limit := getattr(self, setting)):
+            raise over_limit(subject, value, setting, limit)
+
+
+def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {
+        # Huge pages make XLA's fresh outputs about four times cheaper to fill.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        # OpenBLAS otherwise spins for 110 ms after a call, which the next job would be billed for.
+        "OPENBLAS_THREAD_TIMEOUT": "4",
+    }
+    return defaults | {k: v for k, v in inherited.items() if k.upper() != "JOULEWIRE_TOKEN"}

@@ -1,0 +1,96 @@
+"""A worker's cache of what the server owns: programs, their constants, and resident tensors."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from cachetools import LRUCache
+
+from joulewire_protocol.codecs import BY_NAME, Message
+from joulewire_protocol.errors import PayloadError, TensorNotFoundError
+from joulewire_protocol.tensors import DTYPES, Array
+from joulewire_service.engine.config import Config
+from joulewire_service.engine.programs import BUILT_IN_PROGRAMS, GraphProgram, Immutable, Program
+
+_CACHED_NODES = 1_000_000
+_NODES_PER_PROGRAM = 2000  # counts each program as that many more, so that their number is bounded
+
+
+class Host(Protocol):
+    """What an engine needs from the process that it runs in."""
+
+    def fetch(self, keys: Sequence[str]) -> list[tuple[dict[str, Any], Array]]:
+        """The details and bytes of things that the server stores. They last until forgotten."""
+
+    def allocate(self, size: int) -> Array:
+        """Aligned, stale bytes in which a result reaches the server without a copy."""
+
+
+def _weight(program: GraphProgram) -> int:
+    return min(program.node_count + _NODES_PER_PROGRAM, _CACHED_NODES)
+
+
+class Holdings:
+    def __init__(self, config: Config, host: Host) -> None:
+        self._config, self._host = config, host
+        self._programs: LRUCache[str, GraphProgram] = LRUCache(_CACHED_NODES, _weight)
+        self._tensors: dict[str, Immutable] = {}
+
+    def forget(self, key: str) -> None:
+        self._programs.pop(key, None)
+        self._tensors.pop(key, None)
+
+    def leave_device(self) -> None:
+        """Free the device's copies, which can all be made again."""
+        constants = [c for program in self._programs.values() for c in program.constants.values()]
+        for immutable in (*constants, *self._tensors.values()):
+            immutable.held.clear()
+
+    def tensors(self, ids: Sequence[str]) -> list[Immutable]:
+        # Always asked for, since only the server knows whether they still exist.
+        for key, (details, data) in zip(ids, self._host.fetch(ids), strict=True):
+            if "dtype" not in details:  # the key of something else that this job may fetch
+                raise TensorNotFoundError(f"there is no resident tensor {key!r}")
+            if key not in self._tensors:
+                array = data.view(DTYPES[details["dtype"]]).reshape(details["shape"])
+                self._tensors[key] = Immutable(array)
+        return [self._tensors[key] for key in ids]
+
+    def program(self, key: str) -> Program:
+        """A built-in or stored program, with all of its constants."""
+        if key in BUILT_IN_PROGRAMS:
+            return BUILT_IN_PROGRAMS[key]
+        program = self._programs.get(key) or self._load(*self._host.fetch([key])[0])
+        if lacks := program.lacks():
+            for digest, (details, data) in zip(lacks, self._host.fetch(lacks), strict=True):
+                lender = self._programs.get(details["key"]) or self._load(details, data)
+                program.borrow(digest, lender)
+        return program
+
+    def inspect(self, key: str) -> tuple[GraphProgram, Message]:
+        """Load a new upload, checking what later loads take on trust."""
+        ((details, data),) = self._host.fetch([key])
+        message = self._decode(details, data)
+        if "graph" not in message.fields:
+            raise PayloadError('a program needs a "graph"; save one with Program.save')
+        program = GraphProgram(message, self._config, trusted=False)
+        for index, name in enumerate(message.names):
+            if name not in program.constants:
+                raise PayloadError(
+                    f"tensor {index} is not named by a digest of the graph's constants"
+                )
+        self._programs[key] = program
+        return program, message
+
+    def _load(self, details: dict[str, Any], data: Array) -> GraphProgram:
+        program = GraphProgram(self._decode(details, data), self._config, trusted=True)
+        self._programs[details["key"]] = program
+        return program
+
+    def _decode(self, details: dict[str, Any], data: Array) -> Message:
+        return decode(details["codec"], data, self._config)
+
+
+def decode(codec: str, data: Array, config: Config) -> Message:
+    if codec == "json":
+        config.check("memory_bytes", 16 * len(data), "the memory needed to parse this JSON")
+    return BY_NAME[codec].decode(data, config.codec_limits)

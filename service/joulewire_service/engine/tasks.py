@@ -1,0 +1,158 @@
+"""The engine: one task and its body in, fields and buffers out."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from threadpoolctl import ThreadpoolController
+
+from joulewire_protocol.buffers import PrivatePool
+from joulewire_protocol.codecs import BY_NAME, Message, bundle
+from joulewire_protocol.errors import JoulewireError, LimitError
+from joulewire_protocol.options import RunOptions
+from joulewire_protocol.tensors import Array
+from joulewire_service.engine import replies
+from joulewire_service.engine.calls import Call, bind, find_program
+from joulewire_service.engine.config import Config
+from joulewire_service.engine.holdings import Holdings, Host, decode
+from joulewire_service.engine.plans import Plan, Planner
+from joulewire_service.engine.programs import GraphProgram, Program
+from joulewire_service.engine.trials import Trials
+from joulewire_service.usage import Stopwatch, Usage
+from joulewire_service.verification import verify
+
+log = logging.getLogger(__name__)
+Task: TypeAlias = dict[str, Any]
+Answer: TypeAlias = tuple[dict[str, Any], list[Array]]
+
+
+class Engine:
+    def __init__(self, config: Config, host: Host) -> None:
+        self._config, self._host = config, host
+        self._planner = Planner(config)
+        self._holdings = Holdings(config, host)
+        self._pool = PrivatePool(config.memory_bytes // 32)
+        self._trials = Trials(self._planner, self._pool, config)
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._blas_limit: Any = None
+
+    def describe(self) -> dict[str, Any]:
+        return {"device": self._planner.xla.device, "precisions": self._planner.xla.precisions}
+
+    def forget(self, key: str) -> None:
+        self._holdings.forget(key)
+        self._trials.forget(key)
+
+    def handle(self, task: Task, body: Array) -> Answer:
+        """Raises nothing but our own errors."""
+        try:
+            self._share_processors(task.get("crowded", False))
+            if task["kind"] == "run":
+                return self._run(task, body)
+            if task["kind"] == "inspect":
+                return _inspection(*self._holdings.inspect(task["program"])), []
+            return self._try(task), []
+        except JoulewireError:
+            raise
+        except MemoryError:
+            raise LimitError("the job ran out of memory; split it into smaller ones") from None
+        except Exception:
+            log.exception("request %s failed", task["id"])
+            raise JoulewireError(
+                f"the worker failed unexpectedly; the server's log has the cause, under {task['id']}"
+            ) from None
+
+    def _share_processors(self, crowded: bool) -> None:
+        """Two workers with full BLAS pools slow each other up to 80-fold."""
+        if crowded and self._blas_limit is None:
+            self._blas_limit = self._blas.limit(limits=1)
+        elif not crowded and self._blas_limit is not None:
+            self._blas_limit.restore_original_limits()
+            self._blas_limit = None
+
+    def _run(self, task: Task, body: Array) -> Answer:
+        options = RunOptions.model_validate(task["options"])
+        call, program, message = self._bind(task["program"], task["codec"], body)
+        plan, compiling = self._planner.plan(call, options.executor, options.precision)
+        reply = self._reply(plan, task["reply"], keep=options.keep)
+
+        stopwatch = Stopwatch()
+        transfer_seconds = self._execute(plan, call, reply.outputs)
+        running = stopwatch.stop()
+
+        verification = verifying = None
+        if options.verify:
+            stopwatch = Stopwatch()
+            verification = verify(
+                call.graph,
+                call.arrays(),
+                reply.outputs,
+                options=options,
+                subject=plan.executor,
+                reference=self._planner.reference,
+                memory_bytes=self._config.memory_bytes,
+            ).model_dump(mode="json")
+            verifying = stopwatch.stop()
+
+        entries, buffers, reply_bytes = reply.pack()
+        fields = {
+            "entries": entries,
+            "executor": plan.executor_name,
+            "fallback": plan.fallback,
+            "usage": Usage(plan.device, running, compiling, verifying),
+            "transfer_seconds": transfer_seconds,
+            "work": {
+                "flops": plan.cost.flops,
+                "memory_bytes": plan.cost.memory_bytes,
+                "payload_bytes": message.payload_bytes + reply_bytes,
+            },
+            "exact_work": plan.cost.exact,
+            "verification": verification,
+        }
+        if task["program"] is None:
+            # The server keeps a graph that a body carried, so that its digest can name it next.
+            assert isinstance(program, GraphProgram)
+            arrays = [constant.array for constant in program.constants.values()]
+            alone = Message(arrays, list(program.constants), {"graph": message.fields["graph"]})
+            fields["inspection"] = _inspection(program, alone)
+            buffers = [*buffers, replies.join(bundle.encode(alone), self._host)]
+        return fields, buffers
+
+    def _reply(self, plan: Plan, codec: str, *, keep: bool) -> replies.Reply:
+        if keep:
+            return replies.Kept(plan.outputs, self._host)
+        if codec == "bundle":
+            return replies.Bundled(plan.outputs, self._host)
+        return replies.Encoded(plan.outputs, self._host, BY_NAME[codec], self._pool, self._config)
+
+    def _execute(self, plan: Plan, call: Call, outputs: Sequence[Array]) -> float:
+        try:
+            return plan.executable(call.on(plan.executor), outputs)
+        except LimitError:  # the device is full, perhaps of other jobs' tensors
+            self._holdings.leave_device()
+            return plan.executable(call.on(plan.executor), outputs)
+
+    def _try(self, task: Task) -> dict[str, Any]:
+        """A step of a profile, whose request the server holds under `key` meanwhile."""
+        key = task["key"]
+        if task["kind"] == "warm_up":
+            return self._trials.warm_up(key, task["executor"], task["precision"])
+        if task["kind"] == "repeat":
+            usage = self._trials.repeat(key, task["executor"], task["precision"], task["count"])
+            return {"usage": usage}
+        ((details, body),) = self._host.fetch([key])
+        self._trials.begin(key, self._bind(task["program"], details["codec"], body)[0])
+        return {}
+
+    def _bind(self, key: str | None, codec: str, body: Array) -> tuple[Call, Program, Message]:
+        message = decode(codec, body, self._config)
+        program, inputs = find_program(key, message, self._holdings, self._config)
+        return bind(program, inputs, self._holdings, from_ref=codec == "ref"), program, message
+
+
+def _inspection(program: GraphProgram, message: Message) -> dict[str, Any]:
+    return {
+        "description": program.describe(message.fields.get("signature")),
+        "carries": list(program.constants),
+        "lacks": program.lacks(),
+    }

@@ -1,0 +1,239 @@
+"""What the server does for a request, apart from HTTP: runs, uploads and profiles."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
+
+from joulewire_protocol.errors import LimitError, PayloadError, ProgramChangedError
+from joulewire_protocol.options import (
+    ExecutorName,
+    JobOptions,
+    Precision,
+    ProfileOptions,
+    RunOptions,
+)
+from joulewire_protocol.profiles import Profile
+from joulewire_service import metrics, profiling
+from joulewire_service.memory import Buffer, Memory
+from joulewire_service.scheduler import Finished, Scheduler
+from joulewire_service.settings import Settings
+from joulewire_service.stores.programs import ProgramStore, StoredProgram
+from joulewire_service.stores.tensors import TensorStore
+from joulewire_service.usage import Device, Usage
+from joulewire_service.workers import Job, Stored, Worker
+from joulewire_service.workers.machine import local_workers
+
+_NOTHING = Buffer.of(b"")
+_INEXACT_WORK = "FLOPs and bytes count one trip of each while loop, and an if's dearer branch"
+
+
+class Order(NamedTuple):
+    """A request whose body has been read."""
+
+    id: str
+    started: float
+    codec: str
+    body: Buffer
+
+
+class Chosen(NamedTuple):
+    """The program that a request names. Without a name, its body carries the graph."""
+
+    name: str | None
+    stored: StoredProgram | None
+
+    @property
+    def key(self) -> str | None:
+        return self.stored.key if self.stored else self.name
+
+
+class Ran(NamedTuple):
+    entries: list[dict[str, Any]]  # bundle slots, or the ids of kept tensors
+    data: list[memoryview]
+    report: dict[str, Any]
+
+
+class _Finder:
+    """What one request's worker may fetch. All that it found lasts as long as the request."""
+
+    def __init__(self, tensors: TensorStore, *given: Stored | None) -> None:
+        self._tensors = tensors
+        self._found = {stored.key: stored for stored in given if stored}
+        for stored in given:
+            if isinstance(stored, StoredProgram):
+                self._found |= stored.lenders
+
+    def __call__(self, key: str) -> Stored:
+        if key not in self._found:
+            self._found[key] = self._tensors.get(key)
+        return self._found[key]
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.scheduler = Scheduler(settings.max_queue_length)
+        self.memory = Memory(settings.max_inflight_bytes // 2, self.scheduler.forget)
+        self.programs = ProgramStore(settings, self.memory)
+        self.tensors = TensorStore(settings, self.memory)
+        self.profile_progress: dict[str, dict[str, Any]] = {}  # by node
+        metrics.QUEUE_LENGTH.set_function(lambda: self.scheduler.queue_length)
+        metrics.WORKERS.set_function(lambda: len(self.scheduler.workers))
+        metrics.RESIDENT_BYTES.set_function(lambda: self.tensors.total_bytes)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with local_workers(self.settings, self.memory, self.scheduler), self.tensors.swept():
+            yield
+
+    def choose(self, name: str | None, etag: str | None = None) -> Chosen:
+        stored = None if name is None else self.programs.get(name)
+        if stored and etag not in (None, "*", stored.description["etag"]):
+            raise ProgramChangedError(f"{name} has been registered again; read its new etag")
+        return Chosen(name, stored)
+
+    def timeout_seconds(self, options: JobOptions) -> float:
+        longest = self.settings.max_timeout_seconds
+        if options.timeout is not None and options.timeout > longest:
+            raise LimitError(
+                f"the timeout is {options.timeout:g} s, over the limit max_timeout_seconds="
+                f"{longest:g}; ask for less, or raise it with the server's --max-timeout-seconds"
+            )
+        return options.timeout or min(self.settings.timeout_seconds, longest)
+
+    async def run(self, order: Order, program: Chosen, options: RunOptions, reply: str) -> Ran:
+        task = {
+            "kind": "run",
+            "id": order.id,
+            "program": program.key,
+            "codec": order.codec,
+            "reply": reply,
+            "options": vars(options),
+        }
+        job = Job(task, order.body, _Finder(self.tensors, program.stored))
+        finished = await self.scheduler.submit(job, self.timeout_seconds(options))
+        fields, buffers = finished.outcome
+        name = program.name
+        if name is None:
+            carried = self.programs.draft("bundle", buffers.pop())
+            _adopt(carried, fields["inspection"])
+            name = carried.description["digest"]
+            with suppress(LimitError):  # the run itself is done, and need not fail for that
+                self.programs.remember(carried)
+        report = _report(order, name, options.precision, finished)
+        if not options.keep:
+            return Ran(fields["entries"], [buffer.data for buffer in buffers], report)
+        kept = self.tensors.add(fields["entries"], buffers)
+        return Ran([{"id": tensor.key} | tensor.details for tensor in kept], [], report)
+
+    async def upload(self, order: Order, name: str) -> dict[str, Any]:
+        """Have a worker check a program, store it under a name or its digest, and describe it."""
+        program = self.programs.draft(order.codec, order.body)
+        task = {"kind": "inspect", "id": order.id, "program": program.key}
+        job = Job(task, _NOTHING, _Finder(self.tensors, program))
+        finished = await self.scheduler.submit(job, self.timeout_seconds(JobOptions()))
+        lacks = _adopt(program, finished.outcome.fields)
+        if name.startswith("sha256:"):
+            if name != (digest := program.description["digest"]):
+                raise PayloadError(f"this program's digest is {digest}; PUT it under that")
+            self.programs.remember(program, lacks)
+        elif lacks:
+            raise PayloadError(f"the graph needs a constant: add a tensor named {lacks[0]}")
+        else:
+            await self.programs.register(name, program)
+        return program.description
+
+    async def profile(self, order: Order, program: Chosen, options: ProfileOptions) -> Profile:
+        request = Stored(secrets.token_hex(16), {"codec": order.codec}, order.body)
+        self.memory.watch(request, request.key)
+        task = {"id": order.id, "key": request.key, "program": program.key}
+        job = Job(task, _NOTHING, _Finder(self.tensors, program.stored, request))
+        timeout_seconds = self.timeout_seconds(options)
+        async with self.scheduler.exclusive(timeout_seconds) as worker:
+
+            def on_progress(done: int, total: int, step: str) -> None:
+                self.profile_progress[worker.node] = {"done": done, "total": total, "step": step}
+
+            runner = _Runner(worker, job)
+            candidates: list[tuple[ExecutorName, Precision]] = [
+                (executor, precision)
+                for executor in ("xla", "reference")
+                for precision in worker.precisions
+                if (executor, precision) != ("reference", "tf32")
+            ]
+            try:
+                on_progress(0, len(candidates), "running the float64 reference")
+                await runner.begin()
+                return await profiling.profile(
+                    worker.ledger,
+                    candidates,
+                    runner,
+                    tolerance=options.tolerance,
+                    time_limit_seconds=min(self.settings.profile_seconds, timeout_seconds / 2),
+                    on_progress=on_progress,
+                )
+            finally:
+                del self.profile_progress[worker.node]
+
+
+class _Runner:
+    def __init__(self, worker: Worker, job: Job) -> None:
+        self._worker, self._job = worker, job
+
+    async def begin(self) -> None:
+        ticket = self._worker.ledger.begin()  # or this work would pass for idle power
+        try:
+            await self._step(kind="begin")
+        finally:
+            self._worker.ledger.abandon(ticket)
+
+    async def warm_up(self, executor: ExecutorName, precision: Precision) -> profiling.Trial:
+        fields = await self._step(kind="warm_up", executor=executor, precision=precision)
+        device, error = Device(*fields["device"]), float(fields["error"])
+        return profiling.Trial(device, error, fields["flops"], fields["seconds"])
+
+    async def repeat(self, executor: ExecutorName, precision: Precision, count: int) -> Usage:
+        fields = await self._step(
+            kind="repeat", executor=executor, precision=precision, count=count
+        )
+        return Usage.parse(fields["usage"])
+
+    async def _step(self, **step: Any) -> dict[str, Any]:
+        return (await self._worker.call(self._job._replace(task=self._job.task | step))).fields
+
+
+def _adopt(program: StoredProgram, inspection: dict[str, Any]) -> list[str]:
+    """Record what a worker found, and give the constants that the program lacks."""
+    program.description = inspection["description"]
+    program.carries = frozenset(inspection["carries"])
+    return list(inspection["lacks"])
+
+
+def _report(order: Order, program: str, precision: Precision, finished: Finished) -> dict[str, Any]:
+    fields = finished.outcome.fields
+    usage, energy = Usage.parse(fields["usage"]), fields["energy"]
+    if not fields["exact_work"]:
+        energy["notes"].append(_INEXACT_WORK)
+    metrics.count_run(usage, energy, finished.queue_seconds)
+    return {
+        "id": order.id,
+        "program": program,
+        "executor": fields["executor"],
+        "fallback": fields["fallback"],
+        "device": usage.device.name,
+        "node": finished.node,
+        "attempts": finished.attempts,
+        "precision": precision,
+        "timing": {
+            "queue_seconds": finished.queue_seconds,
+            "compile_seconds": usage.compile.seconds if usage.compile else 0.0,
+            "run_seconds": max(usage.run.seconds - fields["transfer_seconds"], 0.0),
+            "transfer_seconds": fields["transfer_seconds"],
+            "total_seconds": time.monotonic() - order.started,
+        },
+        "work": fields["work"],
+        "energy": energy,
+        "verification": fields["verification"],
+    }

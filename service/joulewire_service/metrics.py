@@ -1,0 +1,53 @@
+"""The Prometheus metrics. No label holds text that a client chose."""
+
+from functools import cache
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from joulewire_service.usage import Usage
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+_METHODS = {"GET", "POST", "PUT", "DELETE"}
+_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"joulewire_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"joulewire_{name}", meaning, registry=REGISTRY)
+
+
+def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(f"joulewire_{name}", meaning, labels, registry=REGISTRY, buckets=_SECONDS)
+
+
+REQUESTS = _counter("requests", "Requests answered.", "route", "method", "status")
+LATENCY = _histogram("request_seconds", "From a request's headers to its reply's end.", "route")
+QUEUE_SECONDS = _histogram("queue_seconds", "Time that runs waited for a worker.")
+QUEUE_LENGTH = _gauge("queue_length", "Jobs waiting for a worker.")
+WORKERS = _gauge("workers", "Workers that are ready or busy.")
+WORKER_RESTARTS = _counter("worker_restarts", "Workers that died or were killed.")
+COMPILE_CACHE = _counter("compile_cache", "Runs, by whether their code was ready.", "result")
+JOULES = _counter("energy_joules", "Energy of runs, without compilation.", "device", "method")
+RESIDENT_BYTES = _gauge("resident_bytes", "Size of all resident tensors.")
+
+
+@cache  # looking a child up by its labels costs more than counting
+def _child(metric: Counter | Histogram, *labels: object) -> Any:
+    return metric.labels(*labels)
+
+
+def count_request(route: str, method: str, status: int, seconds: float) -> None:
+    _child(REQUESTS, route, method if method in _METHODS else "other", status).inc()
+    _child(LATENCY, route).observe(seconds)
+
+
+def count_run(usage: Usage, energy: dict[str, Any], queue_seconds: float) -> None:
+    QUEUE_SECONDS.observe(queue_seconds)
+    _child(COMPILE_CACHE, "miss" if usage.compile else "hit").inc()
+    if energy["joules"] is not None:
+        _child(JOULES, usage.device.name, energy["method"]).inc(energy["joules"])

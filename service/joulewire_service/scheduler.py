@@ -1,0 +1,184 @@
+"""The queue: which job gets which worker, and what happens at a deadline or a death."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from joulewire_protocol.errors import BusyError, DeadlineError, WorkerLostError
+from joulewire_service.workers import Job, Outcome, Worker
+
+# A job whose client has left may run on this long, which is cheaper than replacing its worker.
+_ABANDONED_SECONDS = 3.0
+_REMEMBERED_PROGRAMS = 128
+
+
+class Finished(NamedTuple):
+    outcome: Outcome
+    node: str
+    attempts: int
+    queue_seconds: float
+
+
+class _Waiter(NamedTuple):
+    granted: asyncio.Future[Worker]
+    program: str | None
+    exclusive: bool
+
+
+class Scheduler:
+    """First come, first served. Everything here runs on the event loop's thread."""
+
+    def __init__(self, max_queue_length: int) -> None:
+        self._max_queue_length = max_queue_length
+        self._programs_of: dict[Worker, LRUCache[str | None, bool]] = {}
+        self._idle: list[Worker] = []  # the one used last is last
+        self._waiters: deque[_Waiter] = deque()
+        self._reserved_nodes: set[str] = set()
+        self._chores: set[asyncio.Task[None]] = set()
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for worker in self._programs_of if worker.alive]
+
+    @property
+    def queue_length(self) -> int:
+        return len(self._waiters)
+
+    def add(self, worker: Worker) -> None:
+        self._programs_of[worker] = LRUCache(_REMEMBERED_PROGRAMS)
+        self._idle.insert(0, worker)
+        self._dispatch()
+
+    def remove(self, worker: Worker) -> None:
+        del self._programs_of[worker]
+        if worker in self._idle:
+            self._idle.remove(worker)
+        self._dispatch()
+
+    def forget(self, key: str) -> None:
+        for worker in self.workers:
+            worker.forget(key)
+
+    def admit(self) -> None:
+        """Refuse a job that would find the queue full."""
+        if len(self._waiters) >= self._max_queue_length:
+            raise BusyError(
+                f"the queue is at its limit max_queue_length={self._max_queue_length}; try again"
+            )
+
+    async def submit(self, job: Job, timeout_seconds: float) -> Finished:
+        """Run a job. Jobs are pure, so one whose worker dies gets a second try."""
+        self.admit()
+        queue_seconds, attempts, worker = 0.0, 0, None
+        deadline = asyncio.timeout(timeout_seconds)
+        try:
+            async with deadline:
+                while True:
+                    attempts, worker, queued = attempts + 1, None, time.monotonic()
+                    worker = await self._acquire(job.task.get("program"), urgent=attempts > 1)
+                    queue_seconds += time.monotonic() - queued
+                    job.task["crowded"] = self._crowded(worker)
+                    try:
+                        outcome = await worker.call(job)
+                        return Finished(outcome, worker.node, attempts, queue_seconds)
+                    except WorkerLostError as error:
+                        if attempts > 1:
+                            raise WorkerLostError(
+                                f"{error} on the job's second attempt too; if this repeats, the "
+                                "job probably needs more memory than the machine has"
+                            ) from None
+                    finally:
+                        self._release(worker, overdue=deadline.expired())
+        except TimeoutError:
+            raise _overdue(timeout_seconds, started=worker is not None) from None
+
+    @asynccontextmanager
+    async def exclusive(self, timeout_seconds: float) -> AsyncIterator[Worker]:
+        """One worker, while the others on its machine stay idle."""
+        self.admit()
+        worker = None
+        deadline = asyncio.timeout(timeout_seconds)
+        try:
+            async with deadline:
+                worker = await self._acquire(None, exclusive=True)
+                try:
+                    yield worker
+                finally:
+                    self._reserved_nodes.discard(worker.node)
+                    self._release(worker, overdue=deadline.expired())
+        except TimeoutError:
+            raise _overdue(timeout_seconds, started=worker is not None) from None
+
+    async def _acquire(
+        self, program: str | None, *, urgent: bool = False, exclusive: bool = False
+    ) -> Worker:
+        waiter = _Waiter(asyncio.get_running_loop().create_future(), program, exclusive)
+        (self._waiters.appendleft if urgent else self._waiters.append)(waiter)
+        self._dispatch()
+        try:
+            return await waiter.granted
+        except asyncio.CancelledError:
+            if not waiter.granted.cancelled():  # granted in the same instant
+                if exclusive:
+                    self._reserved_nodes.discard(waiter.granted.result().node)
+                self._release(waiter.granted.result(), overdue=False)
+            elif waiter in self._waiters:
+                self._waiters.remove(waiter)
+                self._dispatch()
+            raise
+
+    def _dispatch(self) -> None:
+        while self._waiters:
+            granted, program, exclusive = self._waiters[0]
+            if not granted.cancelled():
+                worker = self._choose(program, exclusive)
+                if worker is None:
+                    return
+                self._idle.remove(worker)
+                self._programs_of[worker][program] = True
+                if exclusive:
+                    self._reserved_nodes.add(worker.node)
+                granted.set_result(worker)
+            self._waiters.popleft()
+
+    def _choose(self, program: str | None, exclusive: bool) -> Worker | None:
+        """The free worker used last, among those that have run this program if there are any."""
+        free = [w for w in reversed(self._idle) if w.alive and w.node not in self._reserved_nodes]
+        if exclusive:
+            working = Counter(w.node for w in self.workers if w not in self._idle)
+            free = [worker for worker in free if not working[worker.node]]
+        return max(free, key=lambda worker: program in self._programs_of[worker], default=None)
+
+    def _crowded(self, worker: Worker) -> bool:
+        return any(other.busy and other.node == worker.node for other in self._programs_of)
+
+    def _release(self, worker: Worker, *, overdue: bool) -> None:
+        if worker.busy and overdue:
+            worker.kill()
+        elif worker.busy:
+            chore = asyncio.create_task(self._outwait(worker))
+            self._chores.add(chore)
+            chore.add_done_callback(self._chores.discard)
+        elif worker.alive:
+            self._idle.append(worker)
+        self._dispatch()
+
+    async def _outwait(self, worker: Worker) -> None:
+        try:
+            await asyncio.wait_for(worker.settle(), _ABANDONED_SECONDS)
+        except TimeoutError:
+            worker.kill()
+        else:
+            self._release(worker, overdue=False)
+
+
+def _overdue(timeout_seconds: float, *, started: bool) -> DeadlineError:
+    state = "and was stopped" if started else "while it waited for a worker"
+    return DeadlineError(
+        f"the job passed its deadline of {timeout_seconds:g} s {state}; give a longer timeout"
+    )

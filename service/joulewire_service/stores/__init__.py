@@ -1,0 +1,1 @@
+"""What the server owns between requests: programs and resident tensors."""

@@ -1,0 +1,68 @@
+"""All that differs between Linux and other systems."""
+
+import contextlib
+import ctypes
+import math
+import os
+import resource
+import secrets
+import signal
+import sys
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+CGROUP_DIR = Path("/sys/fs/cgroup")
+_PR_SET_PDEATHSIG = 1
+
+
+def anonymous_file(size: int) -> int:
+    """A descriptor of shared memory that has no name, so that nothing can outlive its holders."""
+    if LINUX:
+        descriptor = os.memfd_create("joulewire")  # not bound by the size of /dev/shm
+    else:
+        import _posixshmem
+
+        name = f"/joulewire-{secrets.token_hex(8)}"
+        descriptor = _posixshmem.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        _posixshmem.shm_unlink(name)
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def become_expendable() -> None:
+    """Die with the parent even while C code holds the GIL, and before it if memory runs out."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def allow_many_files() -> None:
+    """Each block of shared memory costs two descriptors."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 2**20 if LINUX else 10240  # macOS refuses more, whatever its hard limit says
+    wanted = most if hard == resource.RLIM_INFINITY else min(hard, most)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    limits = _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes")
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def cpu_count() -> int:
+    """The processors that we may use, or the container's quota if that is less."""
+    count = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    quota = _cgroup_numbers("cpu.max") or (
+        _cgroup_numbers("cpu/cpu.cfs_quota_us") + _cgroup_numbers("cpu/cpu.cfs_period_us")
+    )
+    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    try:
+        words = (CGROUP_DIR / name).read_text().split()
+    except OSError:
+        return []
+    return [int(word) for word in words if word.isdigit()]  # no limit is "max" or "-1"

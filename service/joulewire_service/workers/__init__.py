@@ -1,0 +1,59 @@
+"""The one interface through which the server uses a worker, wherever that runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from joulewire_protocol.options import Precision
+from joulewire_service.energy import Ledger
+from joulewire_service.memory import Buffer
+from joulewire_service.usage import Device
+
+
+@dataclass(eq=False)
+class Stored:
+    """Something immutable that the server owns, and that workers fetch by `key` and may cache."""
+
+    key: str
+    details: dict[str, Any]
+    buffer: Buffer
+
+
+class Job(NamedTuple):
+    task: dict[str, Any]  # JSON, for `Engine.handle`
+    body: Buffer
+    find: Callable[[str], Stored]  # answers the worker's fetches, and keeps what it found alive
+
+
+class Outcome(NamedTuple):
+    """What `Engine.handle` gave; a run's fields have gained its `energy`."""
+
+    fields: dict[str, Any]
+    buffers: list[Buffer]
+
+
+class Worker(Protocol):
+    """Runs one job at a time. It holds only caches, so killing it loses nothing."""
+
+    node: str
+    pid: int
+    device: Device
+    precisions: tuple[Precision, ...]
+    ledger: Ledger
+
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether a job is running, be it one whose caller has stopped waiting."""
+
+    async def call(self, job: Job) -> Outcome:
+        """Raises the job's own error, or `WorkerLostError`. Cancelling leaves the job running."""
+
+    async def settle(self) -> None:
+        """Wait until it is not busy."""
+
+    def forget(self, key: str) -> None: ...
+
+    def kill(self) -> None: ...
