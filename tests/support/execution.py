@@ -1,9 +1,11 @@
-"""Runs a block on either executor, in this process."""
+"""Writes blocks by hand, and runs them on either executor in this process."""
 
 from functools import cache
 
 import numpy as np
+from pydantic import TypeAdapter
 
+from joulewire_protocol.graph import Block, Constant, Node
 from joulewire_protocol.tensors import TensorType
 
 EXECUTORS = ("reference", "xla")
@@ -39,3 +41,51 @@ def execute_on(chosen, block, arguments):
 def execute(executor_name, block, arguments):
     """The outputs of `block`. A graph's arguments are its inputs, then its constants."""
     return execute_on(executor(executor_name), block, arguments)
+
+
+class Number(int):
+    """A value's number, which knows its dtype and shape."""
+
+    def __new__(cls, number, like):
+        self = super().__new__(cls, number)
+        self.dtype, self.shape = like.dtype, like.shape
+        return self
+
+
+_node = TypeAdapter(Node).validate_python
+
+
+def build(function, *arguments):
+    """The block that `function(op, *values)` writes, for arguments with `.dtype` and `.shape`.
+
+    `op(name, *operands, **attributes)` adds a node. A Python number among the operands becomes a
+    constant of the first operand's type, and a NumPy scalar becomes a 0-d one.
+    """
+    nodes, values = [], [Number(number, each) for number, each in enumerate(arguments)]
+
+    def add(node):
+        results = node.infer([TensorType.of(values[number]) for number in node.inputs])
+        made = [Number(len(values) + place, each) for place, each in enumerate(results)]
+        nodes.append(node)
+        values.extend(made)
+        return made[0] if len(made) == 1 else made
+
+    def op(name, *operands, **attributes):
+        def value(each):
+            if isinstance(each, np.generic):
+                return add(Constant.of(each))
+            if isinstance(each, Number):
+                return each
+            return add(Constant.of(np.array(each, operands[0].dtype), operands[0].shape))
+
+        inputs = [int(value(each)) for each in operands]
+        return add(_node({"op": name, "inputs": inputs, **attributes}))
+
+    outputs = function(op, *values)
+    outputs = [outputs] if isinstance(outputs, Number) else outputs
+    return Block(nodes=nodes, outputs=[int(each) for each in outputs])
+
+
+def run(executor_name, function, *arguments):
+    """`execute`, of the block that `build` makes."""
+    return execute(executor_name, build(function, *arguments), arguments)

@@ -85,7 +85,10 @@ class Cumulative(Primitive):
 
 
 class Sort(Primitive):
-    """A stable ascending sort along `dimension`, or its int64 indices. NaN is last; -0 equals 0."""
+    """An ascending sort along `dimension`, or its int64 indices. NaN is last; -0 equals 0.
+
+    `argsort` keeps equal elements in their order. `sort` may put zeros of either sign first.
+    """
 
     op: Literal["sort", "argsort"]
     dimension: Natural

@@ -74,7 +74,7 @@ def _phases(vectors: Array) -> Any:
 
 def _finite_only(a: Array) -> tuple[Array, Any]:
     """The matrices with zeros in place of each that is not finite, and which those are."""
-    broken = ~np.isfinite(a).all((-2, -1))
+    broken: Any = ~np.isfinite(a).all((-2, -1))
     return np.where(broken[..., None, None], 0, a), broken
 
 

@@ -61,7 +61,7 @@ def _clamped_window(shape: Shape, sizes: Shape, starts: Sequence[Array]) -> tupl
     return (*window, ...)
 
 
-def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> Array:
+def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> Any:
     return operand[_clamped_window(operand.shape, node.sizes, starts)]
 
 
@@ -84,7 +84,7 @@ def _indexed_first(operand: Array, dimensions: Sequence[int]) -> Array:
     return operand.transpose(*dimensions, *others)
 
 
-def gather(node: graph.Gather, operand: Array, *indices: Array) -> Array:
+def gather(node: graph.Gather, operand: Array, *indices: Array) -> Any:
     source = _indexed_first(operand, node.dimensions)
     # Flat, because NumPy answers 0-d indices with a view.
     clamped = tuple(

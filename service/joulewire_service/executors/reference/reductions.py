@@ -13,7 +13,7 @@ from joulewire_protocol.graph.primitive import is_half
 from joulewire_protocol.tensors import Array, Shape, TensorType
 from joulewire_service.executors.reference.elementwise import UFUNCS
 
-_PATCH_BYTES = 2**25  # of a convolution's windows, copied side by side for one matrix product
+_PATCH_BYTES = 2**22  # of a convolution's windows, copied side by side for one matrix product
 _SHORT_WINDOW = 16  # up to here, whole-array passes beat NumPy's reduction of each window
 
 
@@ -42,10 +42,7 @@ def arg_reduce(node: graph.ArgReduce, x: Array) -> Any:
 def sort(node: graph.Sort, x: Array) -> Any:
     if node.op == "argsort":
         return np.argsort(_widened(x), node.dimension, stable=True)
-    # Only zeros of both signs can show that a sort was unstable, and that sort is much faster.
-    wide = _widened(x)
-    stable = wide.dtype.kind == "f" and bool(np.signbit(wide[wide == 0]).any())
-    return _rounded(np.sort(wide, node.dimension, stable=stable), x)
+    return _rounded(np.sort(_widened(x), node.dimension), x)
 
 
 def _windows(x: Array, axes: Shape, window: Shape, strides: Shape, dilations: Shape) -> Array:
@@ -83,17 +80,21 @@ def convolution(node: graph.Convolution, result: TensorType, image: Array, kerne
     grouped = padded.reshape(batch, groups, -1, *padded.shape[2:])
     space = tuple(range(3, 3 + rank))
     patches = _windows(grouped, space, kernel.shape[2:], node.strides, node.dilations)
-    filters = kernel.reshape(groups, features // groups, *kernel.shape[1:])
+    filters = kernel.reshape(groups, features // groups, -1)
     product = graph.DotGeneral(
         lhs_batch_dims=(0,),
-        rhs_batch_dims=(1,),
-        lhs_contracting_dims=(2, *space),
-        rhs_contracting_dims=(2, *range(3 + rank, 3 + 2 * rank)),
+        rhs_batch_dims=(0,),
+        lhs_contracting_dims=(2,),
+        rhs_contracting_dims=(1,),
         precision=node.precision,
     )
+    # [groups, channels, *window, batch, *positions]: positions are last so that copying is fast.
+    patches = patches.transpose(1, 2, *range(3 + rank, 3 + 2 * rank), 0, *space)
     out = np.empty((batch, groups, features // groups, *positions), image.dtype)
     rows = math.ceil(positions[0] * _PATCH_BYTES / patches.nbytes)
     for start in range(0, positions[0], rows):
-        band = np.s_[:, :, :, start : start + rows]
-        contract(product, filters, patches[band], np.moveaxis(out[band], 0, 2))
+        band: Any = (..., slice(start, start + rows), *[slice(None)] * (rank - 1))
+        target = np.moveaxis(out[band], 0, 2)
+        columns = patches[band].copy().reshape(groups, -1, *target.shape[2:])
+        contract(product, filters, columns, target)
     return out.reshape(result.shape)

@@ -1,8 +1,12 @@
 """The accelerator executor: graphs compiled ahead of time by XLA. Only this package imports JAX."""
 
+# mypy: allow-untyped-calls
+
 import gc
+import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +29,12 @@ _OPTIONS: dict[str, Any] = {
     # This library's reductions drop NaN, so it gets the matrix products alone.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+# On a CPU, XLA would drop our optimization barriers just before the fusion that they are to stop.
+_CPU_OPTIONS = _OPTIONS | {"xla_disable_hlo_passes": "algsimp,cse_barrier_expander"}
+
+_COPY_PIECE_BYTES = 2**22
+_COPY_THREADS = min(os.cpu_count() or 1, 4)  # enough to fill the memory bus
+_COPIERS = ThreadPoolExecutor(_COPY_THREADS, "copy-output")
 
 
 class XlaExecutor:
@@ -58,7 +68,9 @@ class XlaExecutor:
         ]
         try:
             traced = jax.jit(lowering.run, out_shardings=self._sharding).trace(*shapes)
-            compiled = traced.lower().compile(_OPTIONS)
+            compiled = traced.lower().compile(
+                _CPU_OPTIONS if self.device.kind == "cpu" else _OPTIONS
+            )
         except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
             raise _translated(error, "compile") from error
         finally:
@@ -104,8 +116,18 @@ class _Executable:
                 raise ComputationError(self._checks[failed - 1].describe(detail))
         start = time.perf_counter()
         for output, result in zip(outputs, results, strict=True):
-            np.copyto(output, np.asarray(result), casting="no")
+            _copy(output, np.asarray(result))
         return upload_seconds + time.perf_counter() - start
+
+
+def _copy(output: Array, result: Array) -> None:
+    """XLA cannot write into memory that it does not own, and one core cannot copy at full speed."""
+    if output.nbytes < 2 * _COPY_PIECE_BYTES:
+        np.copyto(output, result, casting="no")
+        return
+    count = min(output.nbytes // _COPY_PIECE_BYTES, _COPY_THREADS)
+    flat = output.reshape(-1, copy=False), result.reshape(-1)
+    list(_COPIERS.map(np.copyto, *(np.array_split(each, count) for each in flat)))
 
 
 def _translated(error: Exception, action: str) -> JoulewireError:

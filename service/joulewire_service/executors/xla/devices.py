@@ -1,5 +1,7 @@
 """Finds the device to run on, and says what it is and what it offers."""
 
+# mypy: allow-untyped-calls
+
 import ctypes
 import os
 import uuid

@@ -174,11 +174,11 @@ def _primitive(
         case graph.Slice():
             return lax.slice(arrays[0], node.starts, node.limits, node.strides)
         case graph.UpdateSlice():
-            return movement.update_slice(node, *arrays)
+            return movement.update_slice(node, platform, *arrays)
         case graph.DynamicSlice():
             return movement.dynamic_slice(node, *arrays)
         case graph.DynamicUpdateSlice():
-            return movement.dynamic_update_slice(*arrays)
+            return movement.dynamic_update_slice(platform, *arrays)
         case graph.Concatenate():
             return lax.concatenate([part for part in arrays if part.size], node.dimension)
         case graph.Pad():

@@ -1,5 +1,7 @@
 """Primitives that index arrays."""
 
+# mypy: allow-untyped-calls
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax import Array, lax
 from joulewire_protocol import graph
 from joulewire_protocol.graph.primitive import without
 
+_LARGE_UPDATE = 1024  # elements
 _SCATTERS: dict[str, Any] = {
     "replace": lax.scatter,
     "add": lax.scatter_add,
@@ -19,7 +22,7 @@ _SCATTERS: dict[str, Any] = {
 }
 
 
-def update_slice(node: graph.UpdateSlice, operand: Array, update: Array) -> Array:
+def update_slice(node: graph.UpdateSlice, platform: str, operand: Array, update: Array) -> Array:
     if update.size == 0:
         return operand
     gaps = [
@@ -31,16 +34,19 @@ def update_slice(node: graph.UpdateSlice, operand: Array, update: Array) -> Arra
         spread = lax.pad(update, np.zeros((), update.dtype), gaps)
         limits = [start + size for start, size in zip(node.starts, spread.shape, strict=True)]
         update = lax.select(written, spread, lax.slice(operand, node.starts, limits))
-    return dynamic_update_slice(operand, update, *map(np.int64, node.starts))
+    return dynamic_update_slice(platform, operand, update, *map(np.int64, node.starts))
 
 
 def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> Array:
     return lax.dynamic_slice(operand, starts, node.sizes, allow_negative_indices=False)
 
 
-def dynamic_update_slice(operand: Array, update: Array, *starts: Any) -> Array:
+def dynamic_update_slice(platform: str, operand: Array, update: Array, *starts: Any) -> Array:
     if update.size == 0 or update.shape == operand.shape:
         return update if update.size else operand
+    if platform == "cpu" and update.size >= _LARGE_UPDATE:
+        # Fused with the write, a stencil would first copy each slice of the operand that it reads.
+        update = lax.optimization_barrier(update)
     return lax.dynamic_update_slice(operand, update, starts, allow_negative_indices=False)
 
 

@@ -1,7 +1,9 @@
 """Matrix products and convolutions, at full precision unless the node asks for less."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,12 @@ from jax import Array, lax
 from joulewire_protocol import graph
 from joulewire_protocol.graph.primitive import is_half
 from joulewire_protocol.graph.reductions import OperandPrecision
-from joulewire_protocol.tensors import DTYPES, TensorType
+from joulewire_protocol.tensors import DTYPES, Shape, TensorType
 from joulewire_service.executors.xla.values import Value
+
+_LONG_SUM = 4096  # terms
+_LARGEST_UNFOLDED_WINDOW = 49  # elements; each is one more slice to compile
+_LARGEST_UNFOLDED_BYTES = 2**28
 
 
 def _at_precision(
@@ -63,15 +69,42 @@ def dot_general(
     shared = sorted(set(x_names) & set(y_names))
     summed_names = [name for name in x_names if name >= result.ndim]
     batch_names = [name for name in shared if name < result.ndim]
-    numbers = tuple(
+    order = batch_names + [name for name in x_names + y_names if name not in shared]
+    numbers: Any = tuple(
         tuple(tuple(map(names.index, role)) for names in (x_names, y_names))
         for role in (summed_names, batch_names)
     )
     dot = partial(lax.dot_general, dimension_numbers=numbers)
+    if platform == "cpu" and _is_long_vector_sum(x, y, *numbers):
+        dot = partial(_sum_of_products, x_names, y_names, order)
     product = _at_precision(dot, node.precision, platform, x, y).astype(result.dtype)
-    order = batch_names + [name for name in x_names + y_names if name not in shared]
     product = lax.transpose(product, [order.index(name) for name in sorted(order)])
     return lax.broadcast_in_dim(product, result.shape, sorted(order))
+
+
+def _is_long_vector_sum(x: Array, y: Array, summed: Any, batch: Any) -> bool:
+    """Whether a CPU would add many terms one by one, which loses 3 of float32's 7 digits."""
+    depth = math.prod(x.shape[axis] for axis in summed[0])
+    vector_size = depth * math.prod(x.shape[axis] for axis in batch[0])
+    matrix, summed_axes = (x, summed[0]) if x.size > y.size else (y, summed[1])
+    if depth < _LONG_SUM or min(x.size, y.size) > vector_size:
+        return False
+    along_rows = matrix.ndim - 1 in summed_axes  # then it keeps several partial sums
+    return matrix.size == vector_size or not (along_rows or x.dtype == np.float64)
+
+
+def _sum_of_products(
+    x_names: list[int], y_names: list[int], order: list[int], x: Array, y: Array, precision: Any
+) -> Array:
+    """The same contraction as a reduction, which XLA adds up in a tree."""
+    if x.size < y.size:
+        return _sum_of_products(y_names, x_names, order, y, x, precision)
+    names = x_names + [name for name in y_names if name not in x_names]
+    x = x.reshape(x.shape + (1,) * (len(names) - x.ndim))
+    y = lax.broadcast_in_dim(y, x.shape, [names.index(name) for name in y_names])
+    total = lax.reduce_sum(x * y, [axis for axis, name in enumerate(names) if name not in order])
+    left = [name for name in names if name in order]
+    return lax.transpose(total, [left.index(name) for name in order])
 
 
 def _stored_form(value: Value, names: list[int], first_summed: int) -> tuple[Array, list[int]]:
@@ -110,4 +143,28 @@ def convolution(
         rhs_dilation=node.dilations,
         feature_group_count=node.groups,
     )
+    window = math.prod(kernel.shape[2:])
+    if (
+        platform == "cpu"
+        and image.dtype.itemsize >= 8
+        and node.groups == 1
+        and min(kernel.shape[0], kernel.size // kernel.shape[0]) >= 8
+        and window <= _LARGEST_UNFOLDED_WINDOW
+        and window * image.size * image.dtype.itemsize <= _LARGEST_UNFOLDED_BYTES
+    ):
+        convolve = partial(_unfolded_convolution, node, result.shape[2:])
     return _at_precision(convolve, node.precision, platform, image, kernel).astype(result.dtype)
+
+
+def _unfolded_convolution(
+    node: graph.Convolution, positions: Shape, image: Array, kernel: Array, precision: Any
+) -> Array:
+    """As one matrix product, because on a CPU only float32 has a fast convolution."""
+    padded = jnp.pad(image, [(0, 0), (0, 0), *zip(node.low, node.high, strict=True)])
+    shifted = []
+    for offset in np.ndindex(kernel.shape[2:]):
+        starts = np.multiply(offset, node.dilations)
+        limits = starts + np.multiply(np.subtract(positions, 1), node.strides) + 1
+        shifted.append(padded[:, :, *map(slice, starts, limits, node.strides)])
+    filters = kernel.reshape(*kernel.shape[:2], -1)
+    return jnp.einsum("bcw...,fcw->bf...", jnp.stack(shifted, 2), filters, precision=precision)

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from joulewire_protocol import graph
-from joulewire_protocol.tensors import Dtype
+from joulewire_protocol.tensors import Dtype, kind_of
 from joulewire_service.executors.xla.elementwise import widened
 
 _COMBINERS: dict[graph.Combine, Callable[..., Array]] = {
@@ -48,9 +49,19 @@ def cumulative(node: graph.Cumulative, x: Array) -> Array:
     return result
 
 
+def _ordered(bits: Array) -> Array:
+    """Maps a float's bits to an integer of the same rank, and back."""
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
 def sort(node: graph.Sort, x: Array) -> Array:
+    if node.op == "sort" and kind_of(x.dtype) == "f":
+        # Integers sort several times faster, having no NaN or -0 for the comparison to handle.
+        one_nan = lax.select(x != x, lax.full_like(x, np.nan), x)
+        keys = _ordered(lax.bitcast_convert_type(one_nan, np.dtype(f"i{x.itemsize}")))
+        return lax.bitcast_convert_type(_ordered(lax.sort(keys, node.dimension)), x.dtype)
     if node.op == "sort":
-        return lax.sort(x, node.dimension, is_stable=True)
+        return lax.sort(x, node.dimension)
     places = lax.broadcasted_iota(np.int64, x.shape, node.dimension)
     return lax.sort((x, places), node.dimension, is_stable=True, num_keys=1)[1]
 

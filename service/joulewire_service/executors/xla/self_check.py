@@ -19,9 +19,9 @@ def run(executor: Executor, has_float64: bool) -> None:
     holed = np.where(x == x[_SIZE // 3], np.nan, x).astype(np.float32)
     arguments = [x, y, y.copy(), holed]
     nodes = (
-        Constant.of(dtype.type(49), x.shape),  # value 4
+        Constant.of(np.array(49, dtype), x.shape),  # value 4
         Binary(op="divide", inputs=(0, 4)),
-        Constant.of(dtype.type(2.0**80), x.shape),
+        Constant.of(np.array(2.0**80, dtype), x.shape),
         Binary(op="add", inputs=(0, 6)),
         Binary(op="subtract", inputs=(7, 6)),  # value 8
         Binary(op="multiply", inputs=(1, 1)),
