@@ -25,6 +25,7 @@ _SHORTEST_CALL_SECONDS = 1e-6
 _PLANNED_PART = 0.9
 # Rows closer than this, or than their spreads, are not told apart.
 _LEAST_DIFFERENCE = 0.05
+_MORE_TIME = "raise the server's --profile-seconds, or the timeout"
 
 
 class Trial(NamedTuple):
@@ -143,7 +144,7 @@ class _Bench:
         # Short of time, give up batches before their length, which is what the counter needs.
         batch_seconds = min(wanted_seconds, budget_seconds)
         if metered and batch_seconds < wanted_seconds:
-            self.notes.append(f"{self._limit} cut batches short; raise --profile-seconds")
+            self.notes.append(f"{self._limit} cut batches short; {_MORE_TIME}")
         ends = self._clock() + budget_seconds
         batches: list[_Batch] = []
         for _ in range(_BATCHES):
@@ -169,7 +170,7 @@ class _Bench:
 
     def _require(self, seconds: float) -> None:
         if seconds >= self._seconds_left():
-            raise DeadlineError(f"it did not fit in {self._limit}; raise --profile-seconds")
+            raise DeadlineError(f"it did not fit in {self._limit}; {_MORE_TIME}")
 
 
 def _summarise(

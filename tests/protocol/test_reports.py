@@ -58,7 +58,7 @@ def test_unknown_energy_is_not_shown_as_a_number():
     assert "\nenergy    unavailable\n" in str(report(unknown))
 
 
-def test_a_fallback_a_retry_and_a_verification_are_shown():
-    shown = report(fallback="too slow to compile", attempts=2, verification={"passed": True})
+def test_a_fallback_a_retry_and_a_failed_verification_are_shown():
+    shown = report(fallback="too slow to compile", attempts=2, verification={"passed": False})
     assert "attempt 2\nfallback  too slow to compile\n" in str(shown)
     assert f"verify    {str(shown.verification).splitlines()[0]}" in str(shown)

@@ -26,6 +26,9 @@ _EDGE_FACTOR = 1.5
 _OWN_RATE_SECONDS = 0.1
 _MOST_ENDED_SPANS = 1 << 15
 
+_TOO_SHORT = "too short for the counter, so priced from recent readings; a profile would measure it"
+_SHARED = "other jobs were in flight, so the readings were split among them by time"
+
 
 class Seat:
     """A job's presence on one meter's device."""
@@ -147,6 +150,10 @@ class Account:
         idle = min(idle + history.idle_watts * unread_seconds * share, joules)
 
         notes += meter.notes
+        if unread_seconds > seconds / 2 and not steady:
+            notes.append(_TOO_SHORT)
+        if seat.most_jobs > 1:
+            notes.append(_SHARED)
         if lost_seconds:
             notes.append(
                 f"{meter.source} dropped {lost_seconds:.2f} s of readings, which count as idle: "

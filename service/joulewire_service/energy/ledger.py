@@ -81,7 +81,7 @@ class Ledger:
             "verify_joules": self._host_joules(usage.verify, shares),
             "payload_estimate_nanojoules": PAYLOAD_NANOJOULES_PER_BYTE * payload_bytes,
             "components": components,
-            "notes": notes,
+            "notes": list(dict.fromkeys(notes)),
         }
 
     def abandon(self, ticket: Ticket) -> None:

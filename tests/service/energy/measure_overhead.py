@@ -1,6 +1,5 @@
 """Print what `begin` and `finish` cost together: python -m tests.service.energy.measure_overhead"""
 
-import statistics
 import timeit
 
 import pytest
@@ -12,13 +11,17 @@ from tests.support.simulated_device import GPU, Simulation
 
 def microseconds(meters, usage):
     ledger = Ledger(meters, model.cpu_model(None), model.accelerator_model(None))
-    times = timeit.repeat(lambda: ledger.finish(ledger.begin(), usage, 64), number=1000, repeat=31)
-    return statistics.median(times) * 1e3
+    parts = ledger.finish(ledger.begin(), usage, 64)["components"]
+    assert sum(part["method"] != "modelled" for part in parts) == len(meters)
+    times = timeit.repeat(lambda: ledger.finish(ledger.begin(), usage, 64), number=1000, repeat=200)
+    return min(times) * 1e3
 
 
 def main():
-    host, card = (Simulation(pytest.MonkeyPatch()) for _ in range(2))
+    # One after the other, since there is only one fake NVML.
+    host = Simulation(pytest.MonkeyPatch())
     host.advance(300)
+    card = Simulation(pytest.MonkeyPatch())
     card.advance(300)
     for name, meters, device in [
         ("model", {}, CPU),

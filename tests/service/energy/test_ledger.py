@@ -46,7 +46,9 @@ def test_a_tiny_job_gets_a_labelled_nonzero_estimate(modelled, window):
 
 
 def test_a_tiny_job_on_a_meter_gets_a_labelled_nonzero_estimate(simulation):
-    part = simulation.run(Job(2e-5, 100)).component
+    job = simulation.run(Job(2e-5, 100))
+    part = job.component
+    assert any("too short" in note for note in job.energy["notes"])
     assert part["method"] == "attributed"
     assert part["joules"] == pytest.approx(50 * 2e-5, rel=0.1)
 
@@ -96,6 +98,7 @@ def test_short_and_shared_jobs_are_not_called_measured(simulation):
     for job in pair:
         assert job.component["method"] == "attributed"
         assert job.component["joules"] == pytest.approx(300, rel=0.05)
+        assert any("split" in note for note in job.energy["notes"])
 
 
 def test_a_cpu_job_is_not_charged_for_the_card(simulation):
