@@ -178,8 +178,8 @@ def _has_names(tensors: dict[str, Array]) -> bool:
 
 
 def _shown(name: str) -> str:
-    """A name from a file, which must not steer the terminal."""
-    return name if name.isprintable() else repr(name)
+    """A name from a file, which must neither steer the terminal nor hide its spaces."""
+    return name if name and name.isprintable() and name == name.strip() else repr(name)
 
 
 def _counted(count: int, noun: str) -> str:

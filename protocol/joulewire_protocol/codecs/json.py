@@ -137,6 +137,8 @@ def parse_tensor(entry: Any, limits: Limits, label: str) -> Entry:
         limits.check("max_rank", len(values.shape), f"the rank of {label}")
         return values
     array = values.to_array(parse_dtype(entry["dtype"], label), declared=True)
+    if type(sizes := entry.get("shape")) is list:  # JSON does not tell 2.0 from 2
+        entry["shape"] = [int(n) if type(n) is float and n.is_integer() else n for n in sizes]
     shape = parse_integers(entry, "shape", label) if "shape" in entry else array.shape
     check_shape(array.dtype, shape, limits, label)
     if array.size != math.prod(shape) or (array.ndim > 1 and array.size and array.shape != shape):

@@ -170,6 +170,7 @@ def test_json_spells_non_finite_and_complex_values():
         (b'{"dtype": "f32", "shape": [1, 2], "data": [1, 2]}', np.array([[1, 2]], np.float32)),
         (b'{"dtype": "int64", "data": [9007199254740993, 2.0]}', np.array([2**53 + 1, 2])),
         (b'{"dtype": "c64", "shape": [], "data": [[1, 2]]}', np.array(1 + 2j, np.complex64)),
+        (b'{"dtype": "i8", "shape": [1.0], "data": [2.0]}', np.array([2], np.int8)),
         (b"[true, false]", np.array([True, False])),
     ],
 )
