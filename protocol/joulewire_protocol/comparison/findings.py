@@ -99,14 +99,17 @@ class Comparison(_Finding):
 
 
 class Divergence(_Finding):
-    """A node, by its place among the graph's top-level nodes, and the line that made it."""
+    """A node, by its place among its block's nodes, and the line that made it."""
 
     index: int
     op: str
     source: str | None = None
+    # For a loop or a branch that goes wrong on its first trip, the node inside it.
+    inner: "Divergence | None" = None
 
     def __str__(self) -> str:
-        return f"node {self.index} ({self.op})" + (f", from {self.source}" if self.source else "")
+        text = f"node {self.index} ({self.op})" + (f", from {self.source}" if self.source else "")
+        return f"{text}; inside it, {self.inner}" if self.inner else text
 
 
 class Verification(_Finding):
