@@ -1,4 +1,4 @@
-"""Blocks of nodes, the closed union of primitives, and the primitives that steer a run."""
+"""Primitives that steer a run, the blocks of nodes that they hold, and the union of all nodes."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, TypeAlias

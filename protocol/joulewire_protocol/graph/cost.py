@@ -1,6 +1,8 @@
 """What a block will cost, from its types alone: arithmetic, traffic, memory and compilation."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from joulewire_protocol.graph.blocks import Block, Node, block_arguments, blocks_of
@@ -10,6 +12,7 @@ from joulewire_protocol.graph.primitive import Types, without
 _PATTERNS = {"constant", "iota", "broadcast_in_dim"}  # large in name only, until something reads it
 _VIEWS = {"reshape", "transpose", "reverse", "slice", "dynamic_slice", "bitcast_convert"}
 _UPDATES = {"update_slice", "dynamic_update_slice", "scatter"}
+_FUSED = _PATTERNS | _VIEWS | {"compare", "select", "convert", "pad", "check"}
 
 
 class Cost(NamedTuple):
@@ -22,15 +25,16 @@ class Cost(NamedTuple):
 
 def estimate(block: Block, argument_types: Types) -> Cost:
     """Raises `RuleError` if the block does not take such arguments."""
-    cost = _estimate(block, argument_types)
+    kernels: Counter[Hashable] = Counter()
+    cost = _estimate(block, argument_types, kernels)
     return cost._replace(
         peak_bytes=cost.peak_bytes + sum(each.nbytes for each in argument_types),
-        compile_seconds=_compile_seconds(block),
+        compile_seconds=_compile_seconds(sum(1 for _ in block.walk()), kernels),
     )
 
 
-def _estimate(block: Block, arguments: Types) -> Cost:
-    """The cost without compilation, and without the arguments' own memory."""
+def _estimate(block: Block, arguments: Types, kernels: Counter[Hashable]) -> Cost:
+    """The cost without compilation or the arguments' own memory. Tallies the block's `kernels`."""
     types, results = block.number_values(arguments)
     sizes = [each.nbytes for each in types]
     stored = sizes.copy()  # as `sizes`, but a pattern counts only what it repeats
@@ -44,7 +48,10 @@ def _estimate(block: Block, arguments: Types) -> Cost:
         # Reading a pattern may spell it out. That is counted once, however many the node reads.
         working = max([made, *(sizes[n] for n in node.inputs if stored[n] < sizes[n])])
         if nested := blocks_of(node):
-            inner = [_estimate(each, block_arguments(node, operands)) for each in nested.values()]
+            inner = [
+                _estimate(each, block_arguments(node, operands), kernels)
+                for each in nested.values()
+            ]
             combine = max if node.op == "if" else sum
             trips = node.length if node.op == "scan" else 1
             flops += trips * combine([each.flops for each in inner])
@@ -61,6 +68,9 @@ def _estimate(block: Block, arguments: Types) -> Cost:
                 moved += sum(read[1:]) + operands[1].nbytes
             else:
                 moved += sum(read[1:]) + 2 * made if node.op == "gather" else sum(read) + made
+        if not isinstance(node, Unary | Binary) and node.op not in _FUSED:
+            # A loop's body, or a write at another place, is other code.
+            kernels[node.op, *operands, id(node) if nested else getattr(node, "starts", ())] += 1
         peak = max(peak, live + working)
         live += sum(stored[number] for number in numbers if number in last_use)
         live -= sum(
@@ -108,5 +118,11 @@ def _product_flops(node: Node, operands: Types, results: Types) -> int:
     return thirds * unit // 3
 
 
-def _compile_seconds(block: Block) -> float:
-    return 0.02 + 0.004 * sum(1 for _ in block.walk())
+def _compile_seconds(node_count: int, kernels: Counter[Hashable]) -> float:
+    """Fitted to elementwise and matmul chains, and to unrolled stencils and indexing loops.
+
+    XLA fuses other nodes into these kernels, compiles like ones once, and takes cubic time to
+    schedule them all.
+    """
+    total = kernels.total()
+    return 0.03 + 0.0008 * node_count + 0.025 * len(kernels) + 0.002 * total + (total / 1100) ** 3

@@ -1,0 +1,129 @@
+"""The XLA executor's devices, its self-check, and what it keeps in memory and on disk."""
+
+import gc
+import mmap
+import subprocess
+import sys
+import types
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from joulewire_protocol.errors import UnsupportedError
+from joulewire_protocol.tensors import TensorType
+from joulewire_service.executors import xla
+from joulewire_service.executors.xla import XlaExecutor, devices
+from joulewire_service.executors.xla.lowering import Lowering
+from joulewire_service.usage import CPU
+from tests.service.executors.table import dot_attributes
+from tests.support.execution import build, executor, run
+
+
+@pytest.fixture(autouse=True)
+def cpu():
+    return executor("xla")
+
+
+def test_a_cpu_describes_itself(cpu):
+    assert cpu.device == CPU
+    assert cpu.precisions == ("native", "float64", "float32", "bfloat16", "float16")
+
+
+def test_an_absent_device_is_refused_with_the_remedy():
+    with pytest.raises(UnsupportedError, match=r"install joulewire\[tpu\].*--device cpu"):
+        XlaExecutor("tpu")
+
+
+@pytest.mark.parametrize(
+    ("capability", "offered"), [("7.5", False), ("10.0", True), ("gfx90a", False)]
+)
+def test_tf32_needs_a_card_that_has_it(capability, offered):
+    card = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    assert ("tf32" in devices.precisions(card)) == offered
+
+
+def test_a_precision_that_the_device_lacks_is_refused():
+    attributes = dot_attributes("k,k->") | {"precision": "tf32"}
+    with pytest.raises(UnsupportedError, match="this cpu has no tf32"):
+        run("xla", lambda op, x: op("dot_general", x, x, **attributes), np.ones(2, np.float32))
+
+
+def test_a_tpu_refuses_float64_even_inside_the_graph():
+    x = np.ones(2, np.float32)
+    block = build(lambda op, x: op("convert", op("convert", x, dtype="float64"), dtype="int8"), x)
+    offered = devices.precisions(types.SimpleNamespace(platform="tpu"))
+    with pytest.raises(UnsupportedError, match="this tpu has no float64"):
+        jax.eval_shape(Lowering(block, [TensorType.of(x)], "tpu", offered).run, x)
+
+
+def test_the_self_check_refuses_xla_without_its_options(monkeypatch):
+    monkeypatch.setattr(xla, "_CPU_OPTIONS", {})
+    with pytest.raises(UnsupportedError, match=r"wrong answer.*\(x \+ 2\*\*80\).*x / 49"):
+        XlaExecutor("cpu")
+
+
+def test_an_aligned_argument_is_borrowed_and_then_let_go(cpu):
+    memory = mmap.mmap(-1, 2**16)
+    x, out = np.frombuffer(memory, np.float32), np.empty(2**14, np.float32)
+    assert cpu.hold(x).unsafe_buffer_pointer() == x.ctypes.data
+    executable = cpu.compile(build(lambda op, x: op("add", x, 1), x), [TensorType.of(x)])
+    for _ in range(2):  # JAX's first call takes another path
+        executable([x], [out])
+    del x
+    memory.close()  # raises BufferError while anything refers to it
+    assert (out == 1).all()
+    assert not [array for array in jax.live_arrays() if array.size == out.size]
+
+
+def _compile_shapes(sizes):
+    def function(op, x):
+        return op("cumulative", op("log2", x), combine="add", dimension=0)
+
+    for size in sizes:
+        run("xla", function, np.ones(size))
+    gc.collect()
+    return len(jax.devices()[0].client.live_executables()), len(gc.get_objects())
+
+
+def test_a_dropped_executable_leaves_nothing_behind():
+    executables, objects = _compile_shapes([1, 2])
+    later_executables, later_objects = _compile_shapes(range(3, 9))
+    assert later_executables <= executables
+    assert later_objects - objects < 60
+
+
+@pytest.mark.slow
+def test_memory_stays_bounded_over_200_shapes():
+    _compile_shapes(range(100, 140))
+    before_bytes = psutil.Process().memory_info().rss
+    _compile_shapes(range(140, 340))
+    assert psutil.Process().memory_info().rss - before_bytes < 30 * 2**20
+
+
+CACHING = """
+import sys, jax, numpy as np
+from pathlib import Path
+from joulewire_service.executors.xla import XlaExecutor
+from tests.support.execution import build, execute_on
+
+executor = XlaExecutor("cpu", cache_dir=Path(sys.argv[1]), cache_bytes=30_000)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+for x in map(np.ones, map(int, sys.argv[2:])):
+    assert (execute_on(executor, build(lambda op, x: op("add", x, 1), x), [x])[0] == 2).all()
+"""
+
+
+@pytest.mark.slow
+def test_the_cache_on_disk_outlives_the_process_and_is_bounded(tmp_path, pytestconfig):
+    def events(*sizes):
+        command = [sys.executable, "-W", "error", "-c", CACHING, tmp_path, *map(str, sizes)]
+        return subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
+
+    assert "cache_hits" not in events(*range(1, 41))
+    entries = list(tmp_path.glob("*-cache"))
+    assert 0 < len(entries) < 40
+    assert sum(entry.stat().st_size for entry in entries) <= 30_000
+    assert "cache_hits" in events(40)
