@@ -41,7 +41,9 @@ INTEGER = {
     "shift_right_arithmetic": lambda n, x, y: x >> (y if 0 <= y < n else n),
     "shift_right_logical": lambda n, x, y: x % 2**n >> (y if 0 <= y < n else n),
 }
-COMPARISONS = {name.upper(): getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]}
+COMPARISONS = {
+    name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")
+}
 
 # Correctly rounded in IEEE 754, so real results must be the same to the bit.
 EXACT = {

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
-import scipy.signal
+from scipy.signal import correlate
 
 from joulewire_protocol.tensors import DTYPES, TensorType, kind_of
 from tests.service.executors import elementwise_cases
@@ -245,7 +245,7 @@ def _correlated(image, kernel, strides, dilations, low, high, groups):
     parts = np.repeat(np.arange(groups), len(kernel) // groups)
     return np.array([
         [
-            scipy.signal.correlate(np.split(item, groups)[part], k.conj(), "valid", "direct")[picked]
+            correlate(np.split(item, groups)[part], k.conj(), "valid", "direct")[picked]
             for part, k in zip(parts, spread, strict=True)
         ]
         for item in image
@@ -281,9 +281,9 @@ def rounded_products(dtype):
     x, y = random(dtype, 4, 6), random(dtype, 6, 5, seed=1)
     for precision in "bfloat16", "float16":
         a, b = (
-            each.real.astype(precision).astype(float) + 1j * each.imag.astype(precision).astype(float)
-            for each in (x, y)
-        )  # fmt: skip
+            z.real.astype(precision).astype(float) + 1j * z.imag.astype(precision).astype(float)
+            for z in (x, y)
+        )
         expected = (a @ b if dtype.kind == "c" else (a @ b).real).astype(dtype)
         ulps = round(8 * np.finfo(np.float32).eps / np.finfo(dtype).eps)
         attributes = dot_attributes("ik,kj->ij") | {"precision": precision}

@@ -7,6 +7,7 @@ XLA cannot raise, so a run carries a status: the number of the first check that 
 from collections.abc import Sequence
 from typing import Any, TypeAlias, assert_never
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -69,7 +70,9 @@ class Lowering:
             elif not any(each.size for each in expected):
                 made = [jnp.zeros(shape, dtype) for dtype, shape in expected]
             else:
-                one_or_more = _primitive(node, operands, expected[0], self._platform)
+                # A jitted function of JAX's own remembers every shape that it has seen, for ever.
+                with jax.disable_jit():
+                    one_or_more = _primitive(node, operands, expected[0], self._platform)
                 made = one_or_more if isinstance(one_or_more, list) else [one_or_more]
             if [_type_of(array) for array in made] != expected:
                 raise AssertionError(f"{node.op} gave {made}, but its rule says {expected}")
