@@ -1,1 +1,42 @@
-"""The joulewire SDK."""
+"""Run a NumPy function on another machine; get back the result and the joules that it cost."""
+
+from joulewire._client import AsyncClient, Client
+from joulewire._files import read, write
+from joulewire._local import local
+from joulewire._programs import load
+from joulewire._resident import ResidentTensor
+from joulewire._results import Result
+from joulewire_protocol.comparison import compare
+from joulewire_protocol.errors import (
+    AuthenticationError,
+    BusyError,
+    ComputationError,
+    ConnectError,
+    DeadlineError,
+    ForbiddenError,
+    GraphError,
+    InputError,
+    JoulewireError,
+    LimitError,
+    MediaTypeError,
+    PayloadError,
+    ProgramNotFoundError,
+    RequestError,
+    StalledBodyError,
+    StorageError,
+    TensorNotFoundError,
+    TraceError,
+    UnsupportedError,
+    VerificationError,
+    WorkerLostError,
+)
+from joulewire_tracer import Program, cond, dot_general, fori_loop, scan, trace, while_loop
+
+__all__ = [
+    "AsyncClient", "AuthenticationError", "BusyError", "Client", "ComputationError", "ConnectError",
+    "DeadlineError", "ForbiddenError", "GraphError", "InputError", "JoulewireError", "LimitError",
+    "MediaTypeError", "PayloadError", "Program", "ProgramNotFoundError", "RequestError",
+    "ResidentTensor", "Result", "StalledBodyError", "StorageError", "TensorNotFoundError",
+    "TraceError", "UnsupportedError", "VerificationError", "WorkerLostError", "compare", "cond",
+    "dot_general", "fori_loop", "load", "local", "read", "scan", "trace", "while_loop", "write",
+]  # fmt: skip

@@ -29,7 +29,8 @@ class JobOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
-        None, description="Seconds for waiting, compiling and running; the server has a default."
+        default=None,
+        description="Seconds for waiting, compiling and running; the server has a default.",
     )
 
     @classmethod
@@ -47,15 +48,28 @@ class JobOptions(BaseModel):
 
 class RunOptions(JobOptions):
     executor: ExecutorChoice = Field(
-        "auto", description="`auto` is `xla` unless the graph is unsupported or slow to compile."
+        default="auto",
+        description="`auto` is `xla` unless the graph is unsupported or slow to compile.",
     )
-    precision: Precision = Field("native", description="The width of floating-point work.")
-    verify: bool = Field(False, description="Run the reference too, and compare each output.")
-    rtol: Tolerance | None = Field(None, description="Relative tolerance of the verification.")
-    atol: Tolerance | None = Field(None, description="Absolute tolerance of the verification.")
-    max_mismatches: int = Field(0, ge=0, description="Elements of each output that may differ.")
-    keep: bool = Field(False, description="Leave the outputs on the server, as resident tensors.")
+    precision: Precision = Field(default="native", description="The width of floating-point work.")
+    verify: bool = Field(
+        default=False, description="Run the reference too, and compare each output."
+    )
+    rtol: Tolerance | None = Field(
+        default=None, description="Relative tolerance of the verification."
+    )
+    atol: Tolerance | None = Field(
+        default=None, description="Absolute tolerance of the verification."
+    )
+    max_mismatches: int = Field(
+        default=0, ge=0, description="Elements of each output that may differ."
+    )
+    keep: bool = Field(
+        default=False, description="Leave the outputs on the server, as resident tensors."
+    )
 
 
 class ProfileOptions(JobOptions):
-    tolerance: Tolerance | None = Field(None, description="The largest error that `best` may have.")
+    tolerance: Tolerance | None = Field(
+        default=None, description="The largest error that `best` may have."
+    )

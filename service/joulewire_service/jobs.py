@@ -1,5 +1,6 @@
 """What the server does for a request, apart from HTTP: runs, uploads and profiles."""
 
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -8,24 +9,25 @@ from typing import Any, NamedTuple
 
 from joulewire_protocol.errors import LimitError, PayloadError, ProgramChangedError
 from joulewire_protocol.options import (
-    ExecutorName,
     JobOptions,
     Precision,
     ProfileOptions,
     RunOptions,
 )
 from joulewire_protocol.profiles import Profile
-from joulewire_service import metrics, profiling
+from joulewire_service import metrics
 from joulewire_service.memory import Buffer, Memory
 from joulewire_service.scheduler import Finished, Scheduler
 from joulewire_service.settings import Settings
 from joulewire_service.stores.programs import ProgramStore, StoredProgram
 from joulewire_service.stores.tensors import TensorStore
-from joulewire_service.usage import Device, Usage
-from joulewire_service.workers import Job, Stored, Worker
-from joulewire_service.workers.machine import local_workers
+from joulewire_service.usage import Usage
+from joulewire_service.workers import Job, Stored
+from joulewire_service.workers.providing import provide_workers
 
 _NOTHING = Buffer.of(b"")
+_RESIDENT_ID = re.compile(rb'"id": ?"([0-9a-f]{32})"')
+_GLANCE_BYTES = 2048
 _INEXACT_WORK = "FLOPs and bytes count one trip of each while loop, and an if's dearer branch"
 
 
@@ -85,7 +87,10 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with local_workers(self.settings, self.memory, self.scheduler), self.tensors.swept():
+        async with (
+            provide_workers(self.settings, self.memory, self.scheduler),
+            self.tensors.swept(),
+        ):
             yield
 
     def choose(self, name: str | None, etag: str | None = None) -> Chosen:
@@ -112,7 +117,9 @@ class Service:
             "reply": reply,
             "options": vars(options),
         }
-        job = Job(task, order.body, _Finder(self.tensors, program.stored))
+        # Only a hint for the scheduler, so a glance at the start of the body is enough.
+        ids = map(bytes.decode, _RESIDENT_ID.findall(order.body.data[:_GLANCE_BYTES]))
+        job = Job(task, order.body, _Finder(self.tensors, program.stored), (program.key, *ids))
         finished = await self.scheduler.submit(job, self.timeout_seconds(options))
         fields, buffers = finished.outcome
         name = program.name
@@ -132,7 +139,7 @@ class Service:
         """Have a worker check a program, store it under a name or its digest, and describe it."""
         program = self.programs.draft(order.codec, order.body)
         task = {"kind": "inspect", "id": order.id, "program": program.key}
-        job = Job(task, _NOTHING, _Finder(self.tensors, program))
+        job = Job(task, _NOTHING, _Finder(self.tensors, program), (program.key,))
         finished = await self.scheduler.submit(job, self.timeout_seconds(JobOptions()))
         lacks = _adopt(program, finished.outcome.fields)
         if name.startswith("sha256:"):
@@ -156,52 +163,11 @@ class Service:
             def on_progress(done: int, total: int, step: str) -> None:
                 self.profile_progress[worker.node] = {"done": done, "total": total, "step": step}
 
-            runner = _Runner(worker, job)
-            candidates: list[tuple[ExecutorName, Precision]] = [
-                (executor, precision)
-                for executor in ("xla", "reference")
-                for precision in worker.precisions
-                if (executor, precision) != ("reference", "tf32")
-            ]
+            time_limit_seconds = min(self.settings.profile_seconds, timeout_seconds / 2)
             try:
-                on_progress(0, len(candidates), "running the float64 reference")
-                await runner.begin()
-                return await profiling.profile(
-                    worker.ledger,
-                    candidates,
-                    runner,
-                    tolerance=options.tolerance,
-                    time_limit_seconds=min(self.settings.profile_seconds, timeout_seconds / 2),
-                    on_progress=on_progress,
-                )
+                return await worker.profile(job, options.tolerance, time_limit_seconds, on_progress)
             finally:
-                del self.profile_progress[worker.node]
-
-
-class _Runner:
-    def __init__(self, worker: Worker, job: Job) -> None:
-        self._worker, self._job = worker, job
-
-    async def begin(self) -> None:
-        ticket = self._worker.ledger.begin()  # or this work would pass for idle power
-        try:
-            await self._step(kind="begin")
-        finally:
-            self._worker.ledger.abandon(ticket)
-
-    async def warm_up(self, executor: ExecutorName, precision: Precision) -> profiling.Trial:
-        fields = await self._step(kind="warm_up", executor=executor, precision=precision)
-        device, error = Device(*fields["device"]), float(fields["error"])
-        return profiling.Trial(device, error, fields["flops"], fields["seconds"])
-
-    async def repeat(self, executor: ExecutorName, precision: Precision, count: int) -> Usage:
-        fields = await self._step(
-            kind="repeat", executor=executor, precision=precision, count=count
-        )
-        return Usage.parse(fields["usage"])
-
-    async def _step(self, **step: Any) -> dict[str, Any]:
-        return (await self._worker.call(self._job._replace(task=self._job.task | step))).fields
+                self.profile_progress.pop(worker.node, None)
 
 
 def _adopt(program: StoredProgram, inspection: dict[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from joulewire_service.workers import Job, Outcome, Worker
 
 # A job whose client has left may run on this long, which is cheaper than replacing its worker.
 _ABANDONED_SECONDS = 3.0
-_REMEMBERED_PROGRAMS = 128
+_REMEMBERED_KEYS = 512
 
 
 class Finished(NamedTuple):
@@ -26,7 +26,7 @@ class Finished(NamedTuple):
 
 class _Waiter(NamedTuple):
     granted: asyncio.Future[Worker]
-    program: str | None
+    uses: tuple[str | None, ...]
     exclusive: bool
 
 
@@ -35,37 +35,47 @@ class Scheduler:
 
     def __init__(self, max_queue_length: int) -> None:
         self._max_queue_length = max_queue_length
-        self._programs_of: dict[Worker, LRUCache[str | None, bool]] = {}
+        self._holdings_of: dict[Worker, LRUCache[str | None, bool]] = {}
         self._idle: list[Worker] = []  # the one used last is last
         self._waiters: deque[_Waiter] = deque()
         self._reserved_nodes: set[str] = set()
         self._chores: set[asyncio.Task[None]] = set()
+        self.outage: str | None = None
 
     @property
     def workers(self) -> list[Worker]:
-        return [worker for worker in self._programs_of if worker.alive]
+        return [worker for worker in self._holdings_of if worker.alive]
 
     @property
     def queue_length(self) -> int:
         return len(self._waiters)
 
     def add(self, worker: Worker) -> None:
-        self._programs_of[worker] = LRUCache(_REMEMBERED_PROGRAMS)
+        self._holdings_of[worker] = LRUCache(_REMEMBERED_KEYS)
         self._idle.insert(0, worker)
         self._dispatch()
 
     def remove(self, worker: Worker) -> None:
-        del self._programs_of[worker]
+        del self._holdings_of[worker]
         if worker in self._idle:
             self._idle.remove(worker)
         self._dispatch()
+
+    def set_outage(self, reason: str | None) -> None:
+        """While there is a reason why no worker is coming, jobs are refused instead of queued."""
+        self.outage = reason
+        while reason and self._waiters:
+            if not (granted := self._waiters.popleft().granted).cancelled():
+                granted.set_exception(BusyError(reason))
 
     def forget(self, key: str) -> None:
         for worker in self.workers:
             worker.forget(key)
 
     def admit(self) -> None:
-        """Refuse a job that would find the queue full."""
+        """Refuse a job that would find the queue full, or no worker to come."""
+        if self.outage:
+            raise BusyError(self.outage)
         if len(self._waiters) >= self._max_queue_length:
             raise BusyError(
                 f"the queue is at its limit max_queue_length={self._max_queue_length}; try again"
@@ -80,7 +90,7 @@ class Scheduler:
             async with deadline:
                 while True:
                     attempts, worker, queued = attempts + 1, None, time.monotonic()
-                    worker = await self._acquire(job.task.get("program"), urgent=attempts > 1)
+                    worker = await self._acquire(job.uses, urgent=attempts > 1)
                     queue_seconds += time.monotonic() - queued
                     job.task["crowded"] = self._crowded(worker)
                     try:
@@ -105,7 +115,7 @@ class Scheduler:
         deadline = asyncio.timeout(timeout_seconds)
         try:
             async with deadline:
-                worker = await self._acquire(None, exclusive=True)
+                worker = await self._acquire((), exclusive=True)
                 try:
                     yield worker
                 finally:
@@ -115,15 +125,17 @@ class Scheduler:
             raise _overdue(timeout_seconds, started=worker is not None) from None
 
     async def _acquire(
-        self, program: str | None, *, urgent: bool = False, exclusive: bool = False
+        self, uses: tuple[str | None, ...], *, urgent: bool = False, exclusive: bool = False
     ) -> Worker:
-        waiter = _Waiter(asyncio.get_running_loop().create_future(), program, exclusive)
+        if self.outage:
+            raise BusyError(self.outage)
+        waiter = _Waiter(asyncio.get_running_loop().create_future(), uses, exclusive)
         (self._waiters.appendleft if urgent else self._waiters.append)(waiter)
         self._dispatch()
         try:
             return await waiter.granted
         except asyncio.CancelledError:
-            if not waiter.granted.cancelled():  # granted in the same instant
+            if not (waiter.granted.cancelled() or waiter.granted.exception()):  # granted just then
                 if exclusive:
                     self._reserved_nodes.discard(waiter.granted.result().node)
                 self._release(waiter.granted.result(), overdue=False)
@@ -134,28 +146,29 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         while self._waiters:
-            granted, program, exclusive = self._waiters[0]
+            granted, uses, exclusive = self._waiters[0]
             if not granted.cancelled():
-                worker = self._choose(program, exclusive)
+                worker = self._choose(uses, exclusive)
                 if worker is None:
                     return
                 self._idle.remove(worker)
-                self._programs_of[worker][program] = True
+                self._holdings_of[worker].update(dict.fromkeys(uses, True))
                 if exclusive:
                     self._reserved_nodes.add(worker.node)
                 granted.set_result(worker)
             self._waiters.popleft()
 
-    def _choose(self, program: str | None, exclusive: bool) -> Worker | None:
-        """The free worker used last, among those that have run this program if there are any."""
+    def _choose(self, uses: tuple[str | None, ...], exclusive: bool) -> Worker | None:
+        """Of the free workers that hold the most of what the job uses, the one used last."""
         free = [w for w in reversed(self._idle) if w.alive and w.node not in self._reserved_nodes]
         if exclusive:
             working = Counter(w.node for w in self.workers if w not in self._idle)
             free = [worker for worker in free if not working[worker.node]]
-        return max(free, key=lambda worker: program in self._programs_of[worker], default=None)
+        held = self._holdings_of
+        return max(free, key=lambda worker: sum(key in held[worker] for key in uses), default=None)
 
     def _crowded(self, worker: Worker) -> bool:
-        return any(other.busy and other.node == worker.node for other in self._programs_of)
+        return any(other.busy and other.node == worker.node for other in self._holdings_of)
 
     def _release(self, worker: Worker, *, overdue: bool) -> None:
         if worker.busy and overdue:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     ByteSize,
+    DirectoryPath,
     Field,
     FilePath,
     SecretStr,
@@ -43,62 +44,89 @@ def _default_data_dir() -> Path:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="JOULEWIRE_", env_ignore_empty=True, frozen=True)
 
-    listen_host: str = Field("127.0.0.1", description="Address; beyond loopback it needs a token.")
-    listen_port: int = Field(8470, ge=0, le=65535, description="Port; 0 picks a free one.")
-    token: SecretStr | None = Field(None, description="Bearer token that clients must send.")
-    ssl_certfile: FilePath | None = Field(None, description="Certificate, to serve HTTPS.")
-    ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
+    listen_host: str = Field(
+        default="127.0.0.1", description="Address; beyond loopback it needs a token."
+    )
+    listen_port: int = Field(default=8470, ge=0, le=65535, description="Port; 0 picks a free one.")
+    token: SecretStr | None = Field(
+        default=None, description="Bearer token that clients must send."
+    )
+    ssl_certfile: FilePath | None = Field(default=None, description="Certificate, to serve HTTPS.")
+    ssl_keyfile: FilePath | None = Field(default=None, description="The certificate's private key.")
     device: Literal["auto", "cpu", "gpu", "tpu"] = Field(
-        "auto", description="Where the xla executor runs: auto, cpu, gpu or tpu."
+        default="auto", description="Where the xla executor runs: auto, cpu, gpu or tpu."
     )
     workers: Count | None = Field(
-        None, description="Worker processes; by default one per accelerator, or 2 to 8 on a CPU."
+        default=None,
+        description="Worker processes; by default one per accelerator, or 2 to 8 on a CPU.",
     )
     data_dir: Path = Field(
         default_factory=_default_data_dir,
         description="Named programs and compiled code; by default ~/.local/share/joulewire.",
     )
-    log_format: Literal["text", "json"] = Field("text", description="text or json.")
+    ray: str | None = Field(default=None, description="A Ray cluster to run the workers on.")
+    models: DirectoryPath | None = Field(
+        default=None, description="Serve a folder of .onnx files, or a Triton model repository."
+    )
+    log_format: Literal["text", "json"] = Field(default="text", description="text or json.")
     log_level: Literal["info", "warning"] = Field(
-        "info", description="info logs each request; warning logs only trouble."
+        default="info", description="info logs each request; warning logs only trouble."
     )
 
-    powercap_dir: Path = Field(Path("/sys/class/powercap"), description="Where RAPL is read.")
+    powercap_dir: Path = Field(
+        default=Path("/sys/class/powercap"), description="Where RAPL is read."
+    )
     cpu_watts: Amount | None = Field(
-        None, description="Modelled watts per busy vCPU; by default chosen by processor."
+        default=None, description="Modelled watts per busy vCPU; by default chosen by processor."
     )
     accelerator_watts: Amount | None = Field(
-        None, description="Modelled watts of an accelerator that has no meter."
+        default=None, description="Modelled watts of an accelerator that has no meter."
     )
-    profile_seconds: Amount = Field(60, description="Time that one profile may spend measuring.")
+    profile_seconds: Amount = Field(
+        default=60, description="Time that one profile may spend measuring."
+    )
 
-    timeout_seconds: Amount = Field(300, description="Deadline of a job that names none.")
-    max_timeout_seconds: Amount = Field(3600, description="Longest deadline that a job may name.")
-    max_compile_seconds: Amount = Field(
-        20, description="Estimated compile time above which auto uses the reference."
+    timeout_seconds: Amount = Field(default=300, description="Deadline of a job that names none.")
+    max_timeout_seconds: Amount = Field(
+        default=3600, description="Longest deadline that a job may name."
     )
-    stall_seconds: Amount = Field(30, description="How long a transfer may make no progress.")
-    tensor_idle_seconds: Amount = Field(86400, description="Life of an unused resident tensor.")
-    max_body_bytes: Bytes = Field(GIB, description="Size of a request's body.")
-    max_header_bytes: Bytes = Field(65536, description="Size of a request's URL and headers.")
-    max_bundle_header_bytes: Bytes = Field(GIB // 4, description="Size of a bundle's header.")
-    max_json_depth: Count = Field(128, le=190, description="Nesting of JSON.")
-    max_tensors: Count = Field(65536, description="Tensors in one payload.")
-    max_rank: Count = Field(64, le=64, description="Axes of a tensor.")
-    max_graph_nodes: Count = Field(1_000_000, description="Nodes of a graph, nested ones too.")
-    max_loop_depth: Count = Field(16, le=32, description="Nesting of loops and branches.")
+    max_compile_seconds: Amount = Field(
+        default=20, description="Estimated compile time above which auto uses the reference."
+    )
+    stall_seconds: Amount = Field(
+        default=30, description="How long a transfer may make no progress."
+    )
+    tensor_idle_seconds: Amount = Field(
+        default=86400, description="Life of an unused resident tensor."
+    )
+    max_body_bytes: Bytes = Field(default=GIB, description="Size of a request's body.")
+    max_header_bytes: Bytes = Field(
+        default=65536, description="Size of a request's URL and headers."
+    )
+    max_bundle_header_bytes: Bytes = Field(
+        default=GIB // 4, description="Size of a bundle's header."
+    )
+    max_json_depth: Count = Field(default=128, le=190, description="Nesting of JSON.")
+    max_tensors: Count = Field(default=65536, description="Tensors in one payload.")
+    max_rank: Count = Field(default=64, le=64, description="Axes of a tensor.")
+    max_graph_nodes: Count = Field(
+        default=1_000_000, description="Nodes of a graph, nested ones too."
+    )
+    max_loop_depth: Count = Field(default=16, le=32, description="Nesting of loops and branches.")
     memory_bytes: Bytes = _share_of_memory(
         2, "A job's estimated peak memory; by default half of the machine's or container's."
     )
     max_inflight_bytes: Bytes = _share_of_memory(
         4, "Bodies and replies held at once, unless there is only one; by default a quarter."
     )
-    max_queue_length: Count = Field(256, description="Jobs waiting for a worker.")
-    max_programs: Count = Field(1024, description="Named programs, and as many held by digest.")
+    max_queue_length: Count = Field(default=256, description="Jobs waiting for a worker.")
+    max_programs: Count = Field(
+        default=1024, description="Named programs, and as many held by digest."
+    )
     max_program_bytes: Bytes = _share_of_memory(4, "All stored programs; by default a quarter.")
-    max_resident_tensors: Count = Field(65536, description="Resident tensors.")
+    max_resident_tensors: Count = Field(default=65536, description="Resident tensors.")
     max_resident_bytes: Bytes = _share_of_memory(4, "All resident tensors; by default a quarter.")
-    max_compile_cache_bytes: Bytes = Field(GIB, description="Compiled code kept on disk.")
+    max_compile_cache_bytes: Bytes = Field(default=GIB, description="Compiled code kept on disk.")
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:

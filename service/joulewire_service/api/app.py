@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -18,6 +19,7 @@ _DESCRIPTION = (
     "Runs a program on tensors, and answers with the outputs and the energy that they cost. "
     "If the server has a token, press **Authorize** first."
 )
+_ANSWERED = (JoulewireError, HTTPException, RequestValidationError, Exception)
 
 
 def create_app(service: Service) -> Gate:
@@ -28,7 +30,7 @@ def create_app(service: Service) -> Gate:
         redoc_url=None,
         redirect_slashes=False,
         swagger_ui_oauth2_redirect_url=None,
-        exception_handlers={JoulewireError: _on_error, HTTPException: _on_error, 500: _on_error},
+        exception_handlers=dict.fromkeys(_ANSWERED, _on_error),
     )
     for router in (runs.router, programs.router, status.router):
         app.include_router(router)
@@ -41,6 +43,9 @@ def create_app(service: Service) -> Gate:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         raise error  # there is no one to answer
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = RequestError(f"option {first['loc'][-1]}: {first['msg']}")
     if not isinstance(error, HTTPException):
         return answer_error(request, error)
     kind = {404: NotFoundError, 405: MethodError}.get(error.status_code, RequestError)

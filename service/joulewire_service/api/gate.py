@@ -35,7 +35,7 @@ class Gate:
     ) -> None:
         self.app = app
         self._state, self._shortcuts = state, shortcuts
-        self._token = settings.token and settings.token.get_secret_value().encode()
+        self._token = settings.token.get_secret_value().encode() if settings.token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id, started = secrets.token_hex(8), time.monotonic()

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from joulewire_protocol import codecs
 from joulewire_protocol.codecs import BY_NAME, REPORT_HEADER, Codec, bundle
@@ -87,16 +88,21 @@ async def put_tensors(request: Request) -> Response:
 
 
 @router.get("/tensors/{id}", summary="Read a resident tensor", openapi_extra=schema.GET_TENSOR)
-async def get_tensor(request: Request, id: str) -> Response:
-    """Answers in the codec that `Accept` names, or else in JSON."""
+async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
+    """Answers in the codec that `Accept` names, or else in JSON.
+
+    With `data=false`, the answer is JSON with only the tensor's id, dtype and shape.
+    """
     service = service_of(request)
-    reply = reply_codec(request.headers.get("accept"), _JSON)
     stored = service.tensors.get(id)
+    if not data:
+        return JSONResponse({"outputs": [{"id": id} | stored.details]})
+    reply = reply_codec(request.headers.get("accept"), _JSON)
     if reply is _BUNDLE:
         layout = Layout.row_major(tuple(stored.details["shape"]))
         slot = bundle.Slot(DTYPES[stored.details["dtype"]], layout, 0)
-        chunks = [bundle.encode_header([slot.document()], {}), stored.buffer.data]
-        return ChunksResponse(chunks, reply.media_type)
+        header = bundle.encode_header([slot.document()], {})
+        return ChunksResponse([header, stored.buffer.data], reply.media_type)
     order = order_of(request, _BUNDLE, Buffer.of(bundle.encode_header([{"id": id}], {})))
     options = RunOptions(executor="reference")
     return _answer(await service.run(order, service.choose("identity"), options, reply.name), reply)

@@ -26,7 +26,7 @@ async def info(request: Request) -> dict[str, Any]:
     service = service_of(request)
     workers = service.scheduler.workers
     devices = {(worker.node, worker.device): worker.precisions for worker in workers}
-    ledgers = {worker.node: worker.ledger for worker in workers}
+    meters = {worker.node: worker.meters() for worker in workers}
     return {
         "versions": _versions(),
         "workers": [
@@ -37,11 +37,7 @@ async def info(request: Request) -> dict[str, Any]:
             {"node": node, **device._asdict(), "precisions": precisions}
             for (node, device), precisions in devices.items()
         ],
-        "meters": [
-            {"node": node, **meter}
-            for node, ledger in ledgers.items()
-            for meter in ledger.describe()
-        ],
+        "meters": [{"node": node, **each} for node in meters for each in meters[node]],
         "limits": service.settings.limits(),
         "load": {
             "queue_length": service.scheduler.queue_length,
@@ -65,6 +61,7 @@ async def live() -> dict[str, str]:
 
 @router.get("/health/ready", summary="Whether it has a worker")
 async def ready(request: Request) -> dict[str, str]:
-    if not service_of(request).scheduler.workers:
-        raise BusyError("no worker is ready; try again")
+    scheduler = service_of(request).scheduler
+    if not scheduler.workers:
+        raise BusyError(scheduler.outage or "no worker is ready; try again")
     return {"status": "ready"}

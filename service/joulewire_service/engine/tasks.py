@@ -59,7 +59,7 @@ class Engine:
         except Exception:
             log.exception("request %s failed", task["id"])
             raise JoulewireError(
-                f"the worker failed unexpectedly; the server's log has the cause, under {task['id']}"
+                f"the worker failed unexpectedly; the log has the cause, under {task['id']}"
             ) from None
 
     def _share_processors(self, crowded: bool) -> None:

@@ -69,7 +69,8 @@ class DataDirectory:
 
     def write(self, entry: Entry) -> None:
         fields = entry._asdict() | {"checksum": entry.checksum()}
-        body = np.frombuffer(fields.pop("body"), np.uint8)
+        del fields["body"]
+        body = np.frombuffer(entry.body, np.uint8)
         with replacing(self._path(entry.name)) as file:
             file.writelines(bundle.encode(Message([body], fields=fields)))
         self._commit()

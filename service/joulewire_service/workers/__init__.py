@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from joulewire_protocol.options import Precision
-from joulewire_service.energy import Ledger
+from joulewire_protocol.profiles import Profile
 from joulewire_service.memory import Buffer
 from joulewire_service.usage import Device
+from joulewire_service.workers.profiles import OnProgress
 
 
 @dataclass(eq=False)
@@ -23,6 +24,9 @@ class Job(NamedTuple):
     task: dict[str, Any]  # JSON, for `Engine.handle`
     body: Buffer
     find: Callable[[str], Stored]  # answers the worker's fetches, and keeps what it found alive
+    uses: tuple[
+        str | None, ...
+    ] = ()  # keys that it will fetch; a worker that has them is preferred
 
 
 class Outcome(NamedTuple):
@@ -39,7 +43,6 @@ class Worker(Protocol):
     pid: int
     device: Device
     precisions: tuple[Precision, ...]
-    ledger: Ledger
 
     @property
     def alive(self) -> bool: ...
@@ -50,6 +53,13 @@ class Worker(Protocol):
 
     async def call(self, job: Job) -> Outcome:
         """Raises the job's own error, or `WorkerLostError`. Cancelling leaves the job running."""
+
+    async def profile(
+        self, job: Job, tolerance: float | None, time_limit_seconds: float, on_progress: OnProgress
+    ) -> Profile: ...
+
+    def meters(self) -> list[dict[str, Any]]:
+        """`Ledger.describe` of its machine."""
 
     async def settle(self) -> None:
         """Wait until it is not busy."""

@@ -1,24 +1,25 @@
 """The server's end of one worker process on this machine."""
 
 import asyncio
-import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
 from pydantic_core import from_json
 
 from joulewire_protocol.errors import JoulewireError, WorkerLostError, from_code
 from joulewire_protocol.options import Precision
+from joulewire_protocol.profiles import Profile
 from joulewire_service.energy import Ledger, Ticket
-from joulewire_service.engine.config import Config, worker_environment
+from joulewire_service.engine.config import Config
 from joulewire_service.memory import Buffer, Memory
 from joulewire_service.usage import Device, Usage
 from joulewire_service.workers import Job, Outcome
 from joulewire_service.workers.frames import PREFIX, frame
+from joulewire_service.workers.profiles import OnProgress, run_profile
 
 
 class LocalWorker(asyncio.Protocol):
@@ -28,7 +29,7 @@ class LocalWorker(asyncio.Protocol):
     ledger: Ledger
     _transport: asyncio.Transport
 
-    def __init__(self, config: Config, memory: Memory) -> None:
+    def __init__(self, config: Config, memory: Memory, environment: Mapping[str, str]) -> None:
         """Spawns the process. Linux kills it when this thread ends, so call from the main one."""
         self._memory = memory
         self._messages, their_messages = socket.socketpair()
@@ -41,7 +42,7 @@ class LocalWorker(asyncio.Protocol):
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
                 pass_fds=numbers,
-                env=worker_environment(os.environ),
+                env=environment,
                 start_new_session=True,
             )
         self.pid = self._process.pid
@@ -75,6 +76,19 @@ class LocalWorker(asyncio.Protocol):
         self._ticket = self.ledger.begin(self.device) if job.task["kind"] == "run" else None
         self._send({"task": job.task}, [job.body])
         return await self._reply
+
+    async def profile(
+        self, job: Job, tolerance: float | None, time_limit_seconds: float, on_progress: OnProgress
+    ) -> Profile:
+        async def step(fields: dict[str, Any]) -> dict[str, Any]:
+            return (await self.call(job._replace(task=job.task | fields))).fields
+
+        return await run_profile(
+            self.ledger, step, self.precisions, tolerance, time_limit_seconds, on_progress
+        )
+
+    def meters(self) -> list[dict[str, Any]]:
+        return self.ledger.describe()
 
     async def settle(self) -> None:
         await self._settled.wait()

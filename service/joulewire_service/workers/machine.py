@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from joulewire_protocol.errors import JoulewireError
 from joulewire_service import metrics, system
 from joulewire_service.energy import Ledger, open_ledger
-from joulewire_service.engine.config import Config
+from joulewire_service.engine.config import Config, worker_environment
 from joulewire_service.memory import Memory
 from joulewire_service.scheduler import Scheduler
 from joulewire_service.settings import GIB, Settings
@@ -55,7 +56,7 @@ async def local_workers(
 
 
 async def _start(config: Config, memory: Memory) -> LocalWorker:
-    worker = LocalWorker(config, memory)
+    worker = LocalWorker(config, memory, worker_environment(os.environ))
     try:
         return await worker.ready()
     except BaseException:

@@ -1,0 +1,5 @@
+"""`python -m joulewire`, which is the `joulewire` command."""
+
+from joulewire._cli import main
+
+main()

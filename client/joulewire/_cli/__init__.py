@@ -1,0 +1,73 @@
+"""The `joulewire` command. It exits with 0 if all is well, 1 if a check failed, and else 2."""
+
+import os
+import sys
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import joulewire_tracer
+from joulewire._cli import demo, files, programs
+from joulewire._local import SERVER_COMMAND
+from joulewire_protocol.errors import JoulewireError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_PASS_THROUGH = {"ignore_unknown_options": True}  # so that -1.5 can be an input
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("joulewire"))
+        raise typer.Exit
+
+
+@app.callback()
+def _joulewire(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run a NumPy function on another machine; get back the result and the joules that it cost."""
+
+
+def serve(context: typer.Context) -> None:
+    """Start a server."""
+    os.execv(sys.executable, SERVER_COMMAND + context.args)  # it owns its flags, --help too
+
+
+app.command()(demo.demo)
+app.command(context_settings=_PASS_THROUGH | {"allow_extra_args": True}, add_help_option=False)(
+    serve
+)
+for _command in (programs.run, programs.profile, programs.register):
+    app.command(context_settings=_PASS_THROUGH)(_command)
+for _file_command in (files.compare, files.convert, files.inspect):
+    app.command()(_file_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="joulewire")
+    except JoulewireError as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(2)
+    except Exception as error:
+        _print_users_traceback(error)
+        sys.exit(2)
+
+
+def _print_users_traceback(error: Exception) -> None:
+    """The user's own program raised this: our frames around theirs would only hide the line."""
+    ours = (*(str(Path(m.__file__ or "").parent) for m in (typer, joulewire_tracer)), "<frozen")
+    ours += (str(Path(__file__).parents[1]),)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [f for f in report.stack if not f.filename.startswith(ours)] or report.stack
+    report.print()

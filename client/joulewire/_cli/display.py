@@ -1,0 +1,110 @@
+"""How `run` and `profile` name and print what they got."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import typer
+from pydantic_core import to_json
+
+from joulewire._client import Client
+from joulewire._files.formats import default_name
+from joulewire._resident import ResidentTensor
+from joulewire._targets import Target
+from joulewire_protocol.codecs import Message, json
+from joulewire_protocol.errors import JoulewireError, UnsupportedError
+from joulewire_protocol.reports import Report
+from joulewire_protocol.tensors import TensorType
+from joulewire_tracer.structure import container_kind
+
+_POLL_SECONDS = 0.5
+
+
+def named_outputs(value: Any) -> dict[str, Any]:
+    """The tensors in a result, named by their keys and fields where they have any."""
+    outputs = {}
+    for index, (path, tensor) in enumerate(_leaves(value, ())):
+        named = any(isinstance(step, str) for step in path)
+        name = ".".join(map(str, path)) if named else default_name(index)
+        if name in outputs:
+            raise UnsupportedError(f"two outputs would both be named {name!r}; rename a key")
+        outputs[name] = tensor
+    return outputs
+
+
+def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    kind = container_kind(value)
+    if kind is None:
+        if value is not None and not isinstance(value, str):
+            yield path, value if isinstance(value, ResidentTensor) else np.asarray(value)
+        return
+    keyed = value._asdict() if kind == "namedtuple" else value
+    for key, item in enumerate(value) if kind in ("tuple", "list") else keyed.items():
+        yield from _leaves(item, (*path, key if kind in ("tuple", "list") else str(key)))
+
+
+def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
+    if target.signature is None:
+        return {}
+    flat = target.signature.flatten(given)
+    return {target.inputs[i].name or default_name(i): flat[i] for i in target.signature.written}
+
+
+def show(report: Report, outputs: dict[str, Any], *, as_json: bool, with_data: bool) -> None:
+    with_data = with_data and not any(isinstance(t, ResidentTensor) for t in outputs.values())
+    if as_json:
+        tensors = (
+            json.encode_tensors(Message(list(outputs.values()), list(outputs)))
+            if with_data
+            else [to_json([_described(name, tensor) for name, tensor in outputs.items()])]
+        )
+        fields = {"report": report.model_dump(mode="json")}
+        typer.echo(b"".join(json.enclose("outputs", tensors, fields)))
+        return
+    for name, tensor in outputs.items():
+        kept = f", kept as {tensor.id}" if isinstance(tensor, ResidentTensor) else ""
+        shown = name if name.isprintable() else repr(name)
+        typer.echo(f"{shown}: {TensorType(tensor.dtype, tensor.shape)}{kept}")
+        if with_data:
+            typer.echo(np.array2string(tensor, threshold=100))
+    typer.echo(report)
+
+
+def _described(name: str, tensor: Any) -> dict[str, Any]:
+    kept = {"id": tensor.id} if isinstance(tensor, ResidentTensor) else {}
+    return {"name": name, "dtype": str(tensor.dtype), "shape": tensor.shape} | kept
+
+
+@contextmanager
+def showing_progress(client: Client) -> Iterator[None]:
+    """Follow a profile on standard error: a bar on a terminal, and else a line for each row."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    terminal = sys.stderr.isatty()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not terminal)
+    task = bar.add_task("waiting for the device", total=None)
+    finished = threading.Event()
+
+    def follow() -> None:
+        shown = None
+        with suppress(JoulewireError):  # the profile itself will say what went wrong
+            while not finished.wait(_POLL_SECONDS):
+                for state in client.info()["load"]["profiles"][:1]:
+                    done, total, step = state["done"], state["total"], state["step"]
+                    bar.update(task, completed=done, total=total, description=step)
+                    if not terminal and shown != (shown := done):
+                        typer.echo(f"[{done}/{total}] {step}", err=True)
+
+    follower = threading.Thread(target=follow)
+    with bar:
+        follower.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            follower.join()

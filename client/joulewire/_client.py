@@ -1,0 +1,218 @@
+"""The two clients. They differ only in how they wait."""
+
+import asyncio
+import time
+from typing import Any, Self, cast
+
+from joulewire._core import Core
+from joulewire._exchange import Steps, Value
+from joulewire._resident import ResidentTensor
+from joulewire._results import Result
+from joulewire._targets import Runnable
+from joulewire._wire import AsyncWire, BlockingWire, Endpoint, Request
+from joulewire_protocol.options import ExecutorChoice, Precision
+from joulewire_protocol.profiles import Profile
+from joulewire_tracer import Program
+
+
+class Client:
+    """A connection to a server. Threads may share one.
+
+    `url` and `token` default to `JOULEWIRE_URL` and `JOULEWIRE_TOKEN`. `codec` is the format in
+    which runs travel: `bundle`, `json`, `npy`, `ref` or `ckhd`.
+    """
+
+    _direct = False  # whether to ignore the environment's proxies
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, codec: str = "bundle"
+    ) -> None:
+        endpoint = Endpoint(url, token)
+        self.url, self.token = endpoint.url, endpoint.token
+        self._core = Core(codec, self._drive)
+        self._wire = BlockingWire(endpoint, direct=self._direct)
+
+    def run(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        executor: ExecutorChoice = "auto",
+        precision: Precision = "native",
+        verify: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_mismatches: int = 0,
+        timeout: float | None = None,
+        keep: bool = False,
+        out: Any = None,
+    ) -> Result:
+        """Run a function, a `Program` or a registered name on the server.
+
+        A function is traced on every call; freeze it with `jw.trace` for a hot loop. `verify` also
+        runs the reference, and raises `VerificationError` if the outputs differ. `timeout` is in
+        seconds. `keep` leaves the results on the server, and `out` receives them in your arrays.
+        """
+        return self._drive(
+            self._core.run(
+                program,
+                inputs,
+                out,
+                executor=executor,
+                precision=precision,
+                verify=verify,
+                rtol=rtol,
+                atol=atol,
+                max_mismatches=max_mismatches,
+                timeout=timeout,
+                keep=keep,
+            )
+        )
+
+    def profile(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        tolerance: float | None = None,
+        timeout: float | None = None,
+    ) -> Profile:
+        """Measure time, energy and error on each executor and precision, and pick the `.best`."""
+        return self._drive(
+            self._core.profile(program, inputs, tolerance=tolerance, timeout=timeout)
+        )
+
+    def put(self, array: Any) -> ResidentTensor:
+        """Copy an array to the server once, for use as an input of any number of runs."""
+        return self._drive(self._core.put(array))
+
+    def tensor(self, id: str) -> ResidentTensor:
+        """The resident tensor with this id, whichever client put it there."""
+        return self._drive(self._core.tensor(id))
+
+    def register(self, name: str, program: Program) -> None:
+        """Store a program under a name that outlives restarts, replacing any of that name."""
+        self._drive(self._core.register(name, program))
+
+    def unregister(self, name: str) -> None:
+        """Delete a named program."""
+        self._drive(self._core.targets.delete(name))
+
+    def programs(self) -> dict[str, dict[str, Any]]:
+        """The description of each named program, by name."""
+        return self._drive(self._core.programs())
+
+    def info(self) -> dict[str, Any]:
+        """The server's versions, workers, devices, meters and limits."""
+        return self._drive(self._core.info())
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _drive(self, steps: Steps[Value]) -> Value:
+        reply = None
+        while True:
+            try:
+                step = steps.send(reply)
+            except StopIteration as stop:
+                return cast(Value, stop.value)
+            if isinstance(step, Request):
+                reply = self._wire.send(step)
+            else:
+                time.sleep(step)
+
+
+class AsyncClient:
+    """`Client` for asyncio: the same arguments and methods, to be awaited."""
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, codec: str = "bundle"
+    ) -> None:
+        endpoint = Endpoint(url, token)
+        self.url, self.token = endpoint.url, endpoint.token
+        self._core = Core(codec, self._drive)
+        self._wire = AsyncWire(endpoint)
+
+    async def run(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        executor: ExecutorChoice = "auto",
+        precision: Precision = "native",
+        verify: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_mismatches: int = 0,
+        timeout: float | None = None,
+        keep: bool = False,
+        out: Any = None,
+    ) -> Result:
+        return await self._drive(
+            self._core.run(
+                program,
+                inputs,
+                out,
+                executor=executor,
+                precision=precision,
+                verify=verify,
+                rtol=rtol,
+                atol=atol,
+                max_mismatches=max_mismatches,
+                timeout=timeout,
+                keep=keep,
+            )
+        )
+
+    async def profile(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        tolerance: float | None = None,
+        timeout: float | None = None,
+    ) -> Profile:
+        return await self._drive(
+            self._core.profile(program, inputs, tolerance=tolerance, timeout=timeout)
+        )
+
+    async def put(self, array: Any) -> ResidentTensor:
+        return await self._drive(self._core.put(array))
+
+    async def tensor(self, id: str) -> ResidentTensor:
+        return await self._drive(self._core.tensor(id))
+
+    async def register(self, name: str, program: Program) -> None:
+        await self._drive(self._core.register(name, program))
+
+    async def unregister(self, name: str) -> None:
+        await self._drive(self._core.targets.delete(name))
+
+    async def programs(self) -> dict[str, dict[str, Any]]:
+        return await self._drive(self._core.programs())
+
+    async def info(self) -> dict[str, Any]:
+        return await self._drive(self._core.info())
+
+    async def aclose(self) -> None:
+        await self._wire.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _drive(self, steps: Steps[Value]) -> Value:
+        reply = None
+        while True:
+            try:
+                step = steps.send(reply)
+            except StopIteration as stop:
+                return cast(Value, stop.value)
+            if isinstance(step, Request):
+                reply = await self._wire.send(step)
+            else:
+                await asyncio.sleep(step)

@@ -1,0 +1,169 @@
+"""Every call of the SDK, written once as steps that do no I/O themselves."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlencode
+
+from joulewire import _resident
+from joulewire._exchange import Steps, exchange, exchange_json, foreign
+from joulewire._resident import Drive, ResidentTensor
+from joulewire._results import Destinations, Result, plain_signature, value_without_writing
+from joulewire._targets import Runnable, Target, Targets
+from joulewire._wire import Reply, Request
+from joulewire_protocol.codecs import (
+    BY_MEDIA_TYPE,
+    BY_NAME,
+    DEFAULT_LIMITS,
+    REPORT_HEADER,
+    Message,
+    Resident,
+    codec_named,
+)
+from joulewire_protocol.codecs.numbers import narrow
+from joulewire_protocol.errors import (
+    InputError,
+    ProgramNotFoundError,
+    RequestError,
+    VerificationError,
+)
+from joulewire_protocol.options import JobOptions, ProfileOptions, RunOptions, check_name
+from joulewire_protocol.profiles import Profile
+from joulewire_protocol.reports import Report
+from joulewire_protocol.tensors import TensorType, as_tensor
+from joulewire_tracer import Program, trace
+
+_BUNDLE = BY_NAME["bundle"]
+_ATTEMPTS = 3  # a full program cache may drop a graph between its upload and its run
+
+
+class Core:
+    def __init__(self, codec: str, drive: Drive) -> None:
+        self._codec, self._drive = codec_named(codec), drive
+        self.targets = Targets()
+
+    def run(
+        self, program: Runnable, inputs: tuple[Any, ...], out: Any, **given: Any
+    ) -> Steps[Result]:
+        options = RunOptions.parse(given)
+        if options.keep and out is not None:
+            raise RequestError("keep=True leaves the results on the server, so out= has no use")
+        if not options.verify and (options.rtol, options.atol, options.max_mismatches) != _EXACT:
+            raise RequestError("rtol, atol and max_mismatches apply only with verify=True")
+        target, reply = yield from self._call("execute", program, inputs, options, out)
+        outputs, report = self._read(reply, target)
+        signature = target.signature or plain_signature(len(outputs))
+        if report.verification and not report.verification.passed:
+            result = Result(value_without_writing(signature, outputs), report)
+            raise VerificationError(str(report.verification), result)
+        if options.keep:
+            for index in range(signature.result_count, len(outputs)):
+                final = outputs[index].id  # of an argument that the function wrote
+                outputs[index] = yield from _resident.download(final)
+                yield from _resident.delete(final)
+        if out is None:
+            return Result(signature.rebuild(outputs, inputs), report)
+        destinations = Destinations(signature, out)
+        destinations.check(list(map(TensorType.of, outputs)))
+        signature.rebuild(outputs, inputs)
+        return Result(destinations.fill(outputs), report)
+
+    def profile(self, program: Runnable, inputs: tuple[Any, ...], **given: Any) -> Steps[Profile]:
+        _, reply = yield from self._call("profile", program, inputs, ProfileOptions.parse(given))
+        return Profile.model_validate_json(reply.body.tobytes())
+
+    def put(self, array: Any) -> Steps[ResidentTensor]:
+        chunks = _BUNDLE.encode(Message([as_tensor(array)]))
+        headers = (("Content-Type", _BUNDLE.media_type),)
+        reply = yield from exchange(Request("POST", "/v1/tensors", headers, chunks))
+        (tensor,), _ = self._read(reply, None)
+        assert isinstance(tensor, ResidentTensor)
+        return tensor
+
+    def tensor(self, tensor_id: str) -> Steps[ResidentTensor]:
+        request = Request("GET", f"{_resident.route_of(tensor_id)}?data=false")
+        (entry,) = (yield from exchange_json(request))["outputs"]
+        return ResidentTensor(Resident(entry["id"], entry["dtype"], entry["shape"]), self._drive)
+
+    def register(self, name: str, program: Program) -> Steps[None]:
+        if not isinstance(program, Program):
+            raise RequestError("register takes a Program; make one with jw.trace or jw.load")
+        yield from self.targets.upload(check_name(name), program)
+
+    def programs(self) -> Steps[dict[str, dict[str, Any]]]:
+        listing = yield from exchange_json(Request("GET", "/v1/programs"))
+        return {description["name"]: description for description in listing["programs"]}
+
+    def info(self) -> Steps[dict[str, Any]]:
+        info: dict[str, Any] = yield from exchange_json(Request("GET", "/v1/info"))
+        return info
+
+    def _call(
+        self,
+        route: str,
+        program: Runnable,
+        inputs: tuple[Any, ...],
+        options: JobOptions,
+        out: Any = None,
+    ) -> Steps[tuple[Target, Reply]]:
+        if not isinstance(program, Program | str):
+            if not callable(program):
+                raise RequestError(
+                    f"the program is a {type(program).__name__}; give a function, a Program "
+                    "(from jw.trace or jw.load) or a registered name, and then its inputs"
+                )
+            program = trace(program, *inputs)
+        attempts = 0
+        while True:
+            attempts += 1
+            hinted = isinstance(program, str) and self.targets.knows(program)
+            target = yield from self.targets.resolve(program)
+            try:
+                return target, (yield from exchange(self._ask(route, target, inputs, options, out)))
+            except (ProgramNotFoundError, InputError) as error:
+                stale = hinted or isinstance(error, ProgramNotFoundError)
+                if not stale or attempts == _ATTEMPTS:
+                    raise
+                self.targets.forget(program)
+
+    def _ask(
+        self, route: str, target: Target, inputs: tuple[Any, ...], options: JobOptions, out: Any
+    ) -> Request:
+        flat: Sequence[Any] = target.signature.flatten(inputs) if target.signature else inputs
+        tensors = [
+            Resident(each.id) if isinstance(each, ResidentTensor) else as_tensor(each, f"input {i}")
+            for i, each in enumerate(flat)
+        ]
+        if out is not None and target.outputs is not None:
+            signature = target.signature or plain_signature(len(target.outputs))
+            Destinations(signature, out).check(target.outputs)
+        headers: tuple[tuple[str, str], ...] = (("Content-Type", self._codec.media_type),)
+        if target.etag:
+            headers += (("If-Match", f'"{target.etag}"'),)
+        chunks = self._codec.encode(Message(tensors))
+        return Request("POST", _url(route, target.name, options), headers, chunks, options.timeout)
+
+    def _read(self, reply: Reply, target: Target | None) -> tuple[list[Any], Report]:
+        codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", "").partition(";")[0])
+        if codec is None:
+            raise foreign(reply)
+        message = codec.decode(reply.body, DEFAULT_LIMITS)
+        outputs: list[Any] = [
+            ResidentTensor(each, self._drive) if isinstance(each, Resident) else each
+            for each in message.tensors
+        ]
+        if codec.name == "ref" and target and target.outputs:
+            pairs = zip(outputs, target.outputs, strict=True)
+            outputs = [narrow(array, wanted.dtype, "an output") for array, wanted in pairs]
+        report = message.fields.get("report") or json.loads(reply.headers[REPORT_HEADER])
+        return outputs, Report.model_validate(report)
+
+
+_EXACT = (None, None, 0)
+
+
+@lru_cache(256)
+def _url(route: str, program: str, options: JobOptions) -> str:
+    query = {"program": program} | options.model_dump(exclude_defaults=True)
+    return f"/v1/{route}?{urlencode(query, safe=':')}"

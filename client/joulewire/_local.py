@@ -1,0 +1,76 @@
+"""A private server, for as long as a `with` block lasts."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from joulewire._client import Client
+from joulewire_protocol.errors import ConnectError
+
+SERVER_COMMAND = [sys.executable, "-P", "-m", "joulewire_service"]
+# These would make it someone else's server. Limits and meter settings are inherited.
+_NOT_INHERITED = ("SSL_CERTFILE", "SSL_KEYFILE", "RAY", "MODELS")
+_EXIT_SECONDS = 10
+
+
+class _LocalClient(Client):
+    _direct = True
+
+
+@contextmanager
+def local(
+    *, device: Literal["auto", "cpu", "gpu", "tpu"] = "auto", workers: int | None = None
+) -> Iterator[Client]:
+    """Start a server on loopback with a token and a data directory of its own; yield its client.
+
+    The server stops when the block ends, or when this process does, however it dies.
+    """
+    token = secrets.token_urlsafe()
+    ignored = {f"JOULEWIRE_{name}" for name in _NOT_INHERITED}
+    environment = {key: value for key, value in os.environ.items() if key.upper() not in ignored}
+    flags = [
+        "--private",
+        "--host=127.0.0.1",
+        "--port=0",
+        "--log-level=warning",
+        f"--device={device}",
+    ]
+    if workers is not None:
+        flags.append(f"--workers={workers}")
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            SERVER_COMMAND + flags,
+            stdin=subprocess.PIPE,  # the server's lifeline
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            env=environment | {"JOULEWIRE_TOKEN": token},
+            start_new_session=True,  # Ctrl-C in a notebook or a REPL must not end it
+        ) as server,
+    ):
+        assert server.stdin and server.stdout  # noqa: PT018
+        url = ""
+        try:
+            url = server.stdout.readline().decode().strip()
+            if url:
+                with _LocalClient(url, token=token) as client:
+                    yield client
+        finally:
+            try:
+                server.communicate(b"\n", _EXIT_SECONDS)  # a forked child may hold the pipe open
+            except subprocess.TimeoutExpired:
+                server.kill()
+            log.seek(0)
+            said = log.read().decode(errors="replace")
+            if url:
+                sys.stderr.write(said)
+        if not url:
+            raise ConnectError(
+                f"the private server did not start: {said.strip().removeprefix('error: ')}"
+            )

@@ -1,0 +1,95 @@
+"""What the SDK remembers of the server's programs, so that nothing is sent or asked for twice."""
+
+import re
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple, TypeAlias
+
+from joulewire._exchange import Steps, exchange, exchange_json
+from joulewire._wire import Request
+from joulewire_protocol.codecs import BY_NAME, bundle
+from joulewire_protocol.errors import ProgramNotFoundError
+from joulewire_protocol.graph import Input
+from joulewire_protocol.graph.whole import DIGEST_PATTERN
+from joulewire_protocol.options import check_name
+from joulewire_protocol.tensors import DTYPES, TensorType
+from joulewire_tracer import Program, Signature
+from joulewire_tracer.program import parse_signature
+
+Runnable: TypeAlias = Callable[..., Any] | Program | str
+_REMEMBERED = 4096
+
+
+class Target(NamedTuple):
+    """A program as a request names it."""
+
+    name: str
+    etag: str | None
+    signature: Signature | None
+    inputs: tuple[Input, ...]
+    outputs: tuple[TensorType, ...] | None  # unless they depend on the inputs
+
+
+class Targets:
+    """Only hints are kept here: when one is stale, the server says so and it is dropped."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Target] = {}
+        self._constants: set[str] = set()
+
+    def knows(self, program: Program | str) -> bool:
+        return _name_of(program) in self._known
+
+    def forget(self, program: Program | str) -> None:
+        self._known.pop(_name_of(program), None)
+
+    def resolve(self, program: Program | str) -> Steps[Target]:
+        """Describe a named program, or see to it that the server has a `Program`."""
+        target = self._known.get(_name_of(program))
+        if isinstance(program, str):
+            return target or self._learn(
+                (yield from exchange_json(Request("GET", route_of(program))))
+            )
+        if target is None:
+            try:
+                target = yield from self.upload(program.digest, program, omit=self._constants)
+            except ProgramNotFoundError:
+                self._constants.clear()
+                target = yield from self.upload(program.digest, program)
+            self._constants.update(captured.digest for captured in program.graph.constants)
+        # Functions with one graph may still differ in how their arguments are structured.
+        return Target(target.name, None, program.signature, target.inputs, target.outputs)
+
+    def upload(self, name: str, program: Program, *, omit: Container[str] = ()) -> Steps[Target]:
+        headers = (("Content-Type", BY_NAME["bundle"].media_type),)
+        chunks = bundle.encode(program.to_message(omit=omit))
+        return self._learn(
+            (yield from exchange_json(Request("PUT", route_of(name), headers, chunks)))
+        )
+
+    def delete(self, name: str) -> Steps[None]:
+        self.forget(name)
+        yield from exchange(Request("DELETE", route_of(name)))
+
+    def _learn(self, description: dict[str, Any]) -> Target:
+        if max(len(self._known), len(self._constants) // 16) >= _REMEMBERED:
+            self._known.clear()
+            self._constants.clear()
+        described = description.get("outputs", [{}])
+        target = self._known[description["name"]] = Target(
+            description["name"],
+            description.get("etag"),
+            parse_signature(description.get("signature")),
+            tuple(map(Input.model_validate, description.get("inputs", ()))),
+            tuple(TensorType(DTYPES[each["dtype"]], tuple(each["shape"])) for each in described)
+            if all(described)
+            else None,
+        )
+        return target
+
+
+def _name_of(program: Program | str) -> str:
+    return program if isinstance(program, str) else program.digest
+
+
+def route_of(name: str) -> str:
+    return f"/v1/programs/{name if re.fullmatch(DIGEST_PATTERN, name) else check_name(name)}"

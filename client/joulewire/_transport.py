@@ -1,0 +1,149 @@
+"""An httpx transport that never copies a tensor: it sends from arrays, and reads into a buffer.
+
+The stock one copies the unsent rest of a body on every write, which makes 64 MiB ten times slower.
+"""
+
+import http.client
+import os
+import select
+import socket
+import ssl
+from collections.abc import Callable
+from io import BufferedReader
+
+import httpx
+import numpy as np
+
+from joulewire_protocol.buffers import POOLED_BYTES
+from joulewire_protocol.tensors import Array
+
+BODY = "joulewire.body"  # the response's extension that holds its content
+_SLICE_BYTES = 4 * 2**20
+_MAX_LINE_BYTES = 65536
+_MAX_IDLE = 64
+
+
+class _Connection:
+    def __init__(self, url: httpx.URL, tls: ssl.SSLContext | None, timeout: float) -> None:
+        host = url.raw_host.decode()
+        self.socket = socket.create_connection((host, url.port or (443 if tls else 80)), timeout)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_hostname=host)
+        self.reader = BufferedReader(self.socket.makefile("rb", 0), 65536)
+        self.pid = os.getpid()
+
+    def close(self) -> None:
+        self.reader.close()
+        self.socket.close()
+
+    def send(self, request: httpx.Request) -> bool:
+        """False if the server answered, or hung up, before it had the whole body."""
+        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+        lines += [b"%b: %b" % header for header in request.headers.raw]
+        assert isinstance(request.stream, httpx.SyncByteStream)
+        pending = [b"\r\n".join([*lines, b"\r\n"])]
+        try:
+            for chunk in request.stream:
+                if len(chunk) < POOLED_BYTES:
+                    pending.append(chunk)
+                    continue
+                self.socket.sendall(b"".join(pending))
+                pending.clear()
+                for start in range(0, len(chunk), _SLICE_BYTES):
+                    if start and self._answered():
+                        return False
+                    self.socket.sendall(memoryview(chunk)[start : start + _SLICE_BYTES])
+            if pending:
+                self.socket.sendall(b"".join(pending))
+        except (ConnectionError, ssl.SSLEOFError):
+            return False
+        return True
+
+    def _answered(self) -> bool:
+        # TLS has records of its own to read, and select() cannot take a high descriptor.
+        plain = not isinstance(self.socket, ssl.SSLSocket) and self.socket.fileno() < 1024
+        return plain and bool(select.select([self.socket], [], [], 0)[0])
+
+    def read_head(self) -> tuple[int, dict[bytes, bytes]]:
+        line = self.reader.readline(_MAX_LINE_BYTES)
+        if not line:
+            raise http.client.RemoteDisconnected("it closed the connection without answering")
+        if not line.startswith(b"HTTP/1."):
+            raise ValueError(f"its answer is not HTTP: {line[:40]!r}")
+        headers = {}
+        while (field := self.reader.readline(_MAX_LINE_BYTES)).strip():
+            name, _, value = field.partition(b":")
+            headers[name.lower()] = value.strip()
+        status = int(line[9:12])
+        return (status, headers) if status >= 200 else self.read_head()
+
+    def read_body(self, headers: dict[bytes, bytes], allocate: Callable[[int], Array]) -> Array:
+        if b"transfer-encoding" in headers:  # only a proxy sends these two forms
+            content = bytearray()
+            while size := int(self.reader.readline(_MAX_LINE_BYTES).partition(b";")[0], 16):
+                content += self.reader.read(size + 2)[:size]
+        elif b"content-length" not in headers:
+            content = bytearray(self.reader.read())
+        else:
+            body = allocate(int(headers[b"content-length"]))
+            if self.reader.readinto(body.data) < len(body):
+                raise ValueError("it closed the connection in the middle of its answer")
+            return body
+        headers[b"connection"] = b"close"
+        return np.frombuffer(content, np.uint8)
+
+
+class DirectTransport(httpx.BaseTransport):
+    """HTTP/1.1 to one origin, with no proxy. Threads may share it."""
+
+    def __init__(self, url: httpx.URL, allocate: Callable[[int], Array]) -> None:
+        self._tls = httpx.create_ssl_context() if url.scheme == "https" else None
+        self._allocate = allocate
+        self._idle: list[_Connection] = []
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            if connection := self._reuse():
+                try:
+                    return self._exchange(connection, request)
+                except ConnectionError:
+                    pass  # the server had let it go while it was idle; jobs are pure in any case
+            timeout = request.extensions["timeout"]["connect"]
+            return self._exchange(_Connection(request.url, self._tls, timeout), request)
+        except (OSError, ValueError) as error:
+            raise httpx.NetworkError(str(error), request=request) from error
+
+    def close(self) -> None:
+        while connection := self._reuse():
+            connection.close()
+
+    def _reuse(self) -> _Connection | None:
+        try:
+            while (connection := self._idle.pop()).pid != os.getpid():
+                connection.close()  # inherited through a fork, and still the parent's to use
+        except IndexError:
+            return None
+        return connection
+
+    def _exchange(self, connection: _Connection, request: httpx.Request) -> httpx.Response:
+        reusable = False
+        try:
+            if connection.socket.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
+                connection.socket.settimeout(timeout)
+            whole = connection.send(request)
+            status, headers = connection.read_head()
+            if status == 204:
+                headers[b"content-length"] = b"0"
+            body = connection.read_body(headers, self._allocate)
+            reusable = whole and headers.get(b"connection", b"").lower() != b"close"
+        finally:
+            if reusable and len(self._idle) < _MAX_IDLE:
+                self._idle.append(connection)
+            else:
+                connection.close()
+        return httpx.Response(status, headers=headers, stream=_NO_STREAM, extensions={BODY: body})
+
+
+_NO_STREAM = httpx.ByteStream(b"")

@@ -1,0 +1,178 @@
+"""Carries the SDK's requests over httpx, blocking or not, and translates what goes wrong."""
+
+import os
+import urllib.request
+from collections.abc import AsyncIterator, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import httpx
+import numpy as np
+
+from joulewire._transport import BODY, DirectTransport
+from joulewire_protocol.buffers import PrivatePool
+from joulewire_protocol.codecs import Chunks
+from joulewire_protocol.errors import ConnectError, RequestError
+from joulewire_protocol.tensors import Array
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+_CONNECT_SECONDS = 10.0
+_LATE_SECONDS = 60.0  # how far past a job's own deadline a silent server is still waited for
+_IDLE_BUFFER_BYTES = 2**30
+_STOCK_SLICE_BYTES = 256 * 1024  # httpcore copies the unsent rest of a slice on every write
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    headers: tuple[tuple[str, str], ...] = ()
+    chunks: Chunks = []  # noqa: RUF012
+    timeout_seconds: float | None = None
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    body: Array
+
+
+class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
+    def __init__(self, chunks: Chunks, *, sliced: bool) -> None:
+        self._chunks, self._sliced = chunks, sliced
+
+    def __iter__(self) -> Iterator[bytes]:
+        if not self._sliced:
+            return iter(cast(list[bytes], self._chunks))
+        return (
+            bytes(chunk[start : start + _STOCK_SLICE_BYTES])
+            for chunk in self._chunks
+            for start in range(0, len(chunk), _STOCK_SLICE_BYTES)
+        )
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
+
+
+class _Gatherer:
+    """Collects a streamed body in one aligned buffer, where its size is known."""
+
+    def __init__(self, response: httpx.Response, pool: PrivatePool) -> None:
+        size = response.headers.get("content-length")
+        sized = size is not None and "content-encoding" not in response.headers
+        self._target: Any = pool.allocate(int(size)).data if sized else bytearray()
+        self._response, self._end = response, 0
+
+    def add(self, piece: bytes) -> None:
+        self._target[self._end : self._end + len(piece)] = piece
+        self._end += len(piece)
+
+    def reply(self) -> Reply:
+        body = np.frombuffer(self._target, np.uint8)
+        return Reply(self._response.status_code, self._response.headers, body)
+
+
+class Endpoint:
+    """A server's address and token, and what both kinds of wire do with them."""
+
+    def __init__(self, url: str | None, token: str | None) -> None:
+        self.url = (url or os.environ.get("JOULEWIRE_URL") or DEFAULT_URL).strip().rstrip("/")
+        self.token = (os.environ.get("JOULEWIRE_TOKEN", "") if token is None else token).strip()
+        try:
+            self.base = httpx.URL(self.url)
+        except httpx.InvalidURL:
+            self.base = httpx.URL()
+        if self.base.scheme not in ("http", "https") or not self.base.host or self.base.query:
+            raise RequestError(f"{self.url!r} is not a server's URL; write it like {DEFAULT_URL}")
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise RequestError("the token must be printable ASCII")
+        self._headers = [("Host", self.base.netloc.decode()), ("Accept-Encoding", "identity")]
+        if self.token:
+            self._headers.append(("Authorization", f"Bearer {self.token}"))
+        self.pool = PrivatePool(_IDLE_BUFFER_BYTES)
+
+    def proxied(self) -> bool:
+        proxies = urllib.request.getproxies()
+        wanted = proxies.get(self.base.scheme) or proxies.get("all")
+        return bool(wanted) and not urllib.request.proxy_bypass(self.base.netloc.decode())
+
+    def build(self, request: Request, *, sliced: bool) -> httpx.Request:
+        size = sum(map(len, request.chunks))
+        patience = request.timeout_seconds and request.timeout_seconds + _LATE_SECONDS
+        timeout = {"connect": _CONNECT_SECONDS, "read": patience, "write": patience, "pool": None}
+        return httpx.Request(
+            request.method,
+            _parsed(self.url + request.target),
+            headers=[*self._headers, *request.headers, ("Content-Length", str(size))],
+            stream=_Body(request.chunks, sliced=sliced),
+            extensions={"timeout": timeout},
+        )
+
+    def failure(self, error: httpx.RequestError) -> ConnectError:
+        return ConnectError(
+            f"no answer from {self.base.copy_with(userinfo=b'')}: {error or type(error).__name__}. "
+            "Check the URL, or start a server with `joulewire serve` or jw.local()"
+        )
+
+
+_parsed = lru_cache(256)(httpx.URL)  # parsing a URL costs more than the rest of a small request
+
+
+class BlockingWire:
+    def __init__(self, endpoint: Endpoint, *, direct: bool) -> None:
+        self._endpoint = endpoint
+        self._carrier: DirectTransport | httpx.Client = (
+            DirectTransport(endpoint.base, endpoint.pool.allocate)
+            if direct or not (endpoint.proxied() or endpoint.base.userinfo)
+            else httpx.Client()
+        )
+
+    def send(self, request: Request) -> Reply:
+        carrier, endpoint = self._carrier, self._endpoint
+        try:
+            if isinstance(carrier, DirectTransport):
+                response = carrier.handle_request(endpoint.build(request, sliced=False))
+                return Reply(response.status_code, response.headers, response.extensions[BODY])
+            response = carrier.send(endpoint.build(request, sliced=True), stream=True)
+            try:
+                gatherer = _Gatherer(response, endpoint.pool)
+                for piece in response.iter_bytes():
+                    gatherer.add(piece)
+                return gatherer.reply()
+            finally:
+                response.close()
+        except httpx.RequestError as error:
+            raise endpoint.failure(error) from error
+
+    def close(self) -> None:
+        self._carrier.close()
+        self._endpoint.pool.close()
+
+
+class AsyncWire:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._carrier = httpx.AsyncClient()
+
+    async def send(self, request: Request) -> Reply:
+        try:
+            try:
+                return await self._send(request)
+            except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
+                return await self._send(request)  # an idle connection was closed as it was reused
+        except httpx.RequestError as error:
+            raise self._endpoint.failure(error) from error
+
+    async def _send(self, request: Request) -> Reply:
+        response = await self._carrier.send(self._endpoint.build(request, sliced=True), stream=True)
+        try:
+            gatherer = _Gatherer(response, self._endpoint.pool)
+            async for piece in response.aiter_bytes():
+                gatherer.add(piece)
+            return gatherer.reply()
+        finally:
+            await response.aclose()
+
+    async def close(self) -> None:
+        await self._carrier.aclose()
+        self._endpoint.pool.close()

@@ -1,0 +1,139 @@
+"""The commands that need a server."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import joulewire as jw
+from joulewire._cli import main
+from tests.support.arrays import assert_identical
+from tests.support.servers import clean_environment
+
+A, B = np.random.default_rng(0).random((2, 8, 8), np.float32)
+KERNELS = """
+import numpy as np
+
+def difference(a, b, scale=1): return (a - b) * scale
+def product(a, b): return a @ b
+def both(a): return {"sum": a.sum(), "parts": [a[0], a[1]]}
+def clear(a): a[0] = 0
+def branch(a):
+    return a if a.sum() > 0 else -a
+def broken(a): return a + undefined
+"""
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+
+
+@pytest.fixture
+def command(server, monkeypatch, capsys):
+    monkeypatch.setenv("JOULEWIRE_URL", server.url)
+    monkeypatch.setenv("JOULEWIRE_TOKEN", server.token)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def call(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["joulewire", *line.split()])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        out, err = capsys.readouterr()
+        assert exited.value.code == status, out + err
+        return out if status == 0 else out + err
+
+    return call
+
+
+def spawn(line):
+    command = [sys.executable, "-m", "joulewire", *line.split()]
+    return subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+
+
+def test_run_with_no_server():
+    done = spawn("run kernels.py:difference a.npy b.npy -2.5 -o out.npy")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_identical(np.load("out.npy"), (A - B) * -2.5)
+    assert "energy" in done.stdout
+
+
+def test_demo():
+    done = spawn("demo")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("against local NumPy") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("--host 0.0.0.0", "without a token"), ("--max-body-bytes lots", "JOULEWIRE_MAX_BODY_BYTES")],
+)
+def test_serve_refuses_bad_settings(flags, words):
+    done = spawn(f"serve {flags}")
+    assert done.returncode == 2
+    assert words in done.stderr
+
+
+def test_tensors_named_like_parameters_go_to_them(command):
+    np.savez("pair.npz", b=B, a=A)
+    command("run kernels.py:difference pair.npz -o out.npy")
+    assert_identical(np.load("out.npy"), A - B)
+
+
+def test_outputs_are_named_after_the_result(command):
+    command("run kernels.py:both a.npy -o out.npz --verify")
+    assert list(np.load("out.npz")) == ["sum", "parts.0", "parts.1"]
+    printed = json.loads(command("run kernels.py:clear a.npy --json --executor reference"))
+    assert printed["report"]["executor"] == "reference"
+    assert printed["outputs"][0]["name"] == "a"
+    assert printed["outputs"][0]["data"] == [0] * 8 + A[1:].ravel().tolist()
+
+
+@pytest.mark.parametrize("constant", ["", "3"])
+def test_registered_and_saved_programs(command, constant):
+    command("register difference kernels.py:difference a.npy b.npy 3")
+    jw.trace(lambda a, b, scale: (a - b) * scale, A, B, 3).save("saved.jwb")
+    for program in ("difference", "saved.jwb"):
+        command(f"run {program} b.npy a.npy {constant} -o out.npy")
+        assert_identical(np.load("out.npy"), (B - A) * 3)
+    assert "constant 3" in command("run difference a.npy b.npy 4", 2)
+
+
+def test_a_failed_verification_exits_with_1_and_writes_nothing(command, tmp_path):
+    said = command(
+        "run kernels.py:product a.npy b.npy --precision bfloat16 --verify --rtol 1e-7 -o o.npy", 1
+    )
+    assert "kernels.py:5" in said
+    assert not (tmp_path / "o.npy").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run kernels.py:absent a.npy", "it has difference, product"),
+        ("run kernels.py a.npy", "kernels.py:FUNCTION"),
+        ("run absent.py:f a.npy", "no file absent.py"),
+        ("run kernels.py:product a.npy", "takes (a, b)"),
+        ("run kernels.py:product a.npy c.npy", "c.npy"),
+        ("run kernels.py:branch a.npy", "kernels.py:9"),
+        ("run kernels.py:broken a.npy", "a + undefined"),
+        ("run kernels.py:both a.npy -o out.npy", "exactly one tensor"),
+        ("run matmul a.npy b.npy --fast", "no option --fast"),
+        ("run a.npy b.npy", "not a bundle"),
+        ("run unheard-of a.npy", "no program 'unheard-of'"),
+    ],
+)
+def test_mistakes_exit_with_2_and_name_the_cause(command, line, words):
+    assert words in command(line, 2)
+
+
+def test_profile_draws_and_holds_to_a_budget(command, tmp_path):
+    said = command("profile matmul a.npy b.npy --tolerance 1e-4 --max-joules 1e-12 --plot p.png", 1)
+    assert "over --max-joules" in said
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads(command("profile matmul a.npy b.npy --max-joules 100 --json"))["best"]
