@@ -68,6 +68,10 @@ def _estimate(block: Block, arguments: Types, kernels: Counter[Hashable]) -> Cos
                 moved += sum(read[1:]) + operands[1].nbytes
             else:
                 moved += sum(read[1:]) + 2 * made if node.op == "gather" else sum(read) + made
+        if node.op == "convolution":
+            dtype, shape = operands[0]
+            padded = map(sum, zip(shape[2:], node.low, node.high, strict=True))
+            working += math.prod(shape[:2]) * math.prod(padded) * dtype.itemsize
         if not isinstance(node, Unary | Binary) and node.op not in _FUSED:
             # A loop's body, or a write at another place, is other code.
             kernels[node.op, *operands, id(node) if nested else getattr(node, "starts", ())] += 1

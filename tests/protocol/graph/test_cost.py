@@ -67,6 +67,13 @@ def test_pairwise_differences_count_once():
     assert cost(function, doubles(999, 3)).peak_bytes == pytest.approx(8 * 999 * 999 * 3, rel=0.01)
 
 
+def test_a_convolution_needs_room_for_its_padding():
+    def function(op, x):
+        return op("convolution", x, x, strides=[10**12], dilations=[1], low=[10**12], high=[0])
+
+    assert cost(function, doubles(1, 1, 1)).peak_bytes == pytest.approx(8e12)
+
+
 def test_a_repeated_output_needs_room_each_time():
     assert cost(lambda op, x: [x] * 9, doubles(10)).peak_bytes == 10 * 80
 

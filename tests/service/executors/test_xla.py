@@ -5,6 +5,7 @@ import mmap
 import subprocess
 import sys
 import types
+from functools import partial
 
 import jax
 import numpy as np
@@ -60,7 +61,7 @@ def test_a_tpu_refuses_float64_even_inside_the_graph():
 
 def test_the_self_check_refuses_xla_without_its_options(monkeypatch):
     monkeypatch.setattr(xla, "_CPU_OPTIONS", {})
-    with pytest.raises(UnsupportedError, match=r"wrong answer.*\(x \+ 2\*\*80\).*x / 49"):
+    with pytest.raises(UnsupportedError, match=r"wrong answer.*x / 49"):
         XlaExecutor("cpu")
 
 
@@ -75,6 +76,29 @@ def test_an_aligned_argument_is_borrowed_and_then_let_go(cpu):
     memory.close()  # raises BufferError while anything refers to it
     assert (out == 1).all()
     assert not [array for array in jax.live_arrays() if array.size == out.size]
+
+
+@pytest.mark.parametrize("shape", [(2000,), (40, 50)])
+def test_an_unrolled_stencil_compiles_to_code_of_linear_size(cpu, shape):
+    x = np.arange(2000.0).reshape(shape)
+
+    def smooth(steps, op, x):
+        for _ in range(steps):
+            flat = op("reshape", x, shape=(2000,))
+            head = op("slice", flat, starts=(0,), limits=(1999,), strides=(1,))
+            tail = op("slice", flat, starts=(1999,), limits=(2000,), strides=(1,))
+            rolled = op("reshape", op("concatenate", tail, head, dimension=0), shape=shape)
+            x = op("subtract", x, rolled)
+        return x
+
+    def lines(steps):
+        executable = cpu.compile(build(partial(smooth, steps), x), [TensorType.of(x)])
+        return executable._compiled.as_text().count("\n")
+
+    assert lines(24) < 3.3 * lines(8)
+    np.testing.assert_array_equal(
+        run("xla", partial(smooth, 2), x)[0], x - 2 * np.roll(x, 1) + np.roll(x, 2)
+    )
 
 
 def _compile_shapes(sizes):

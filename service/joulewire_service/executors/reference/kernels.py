@@ -66,7 +66,7 @@ def kernel_for(node: graph.Node, operands: Sequence[TensorType], result: TensorT
         case graph.ArgReduce():
             return _ignoring_out(reductions.arg_reduce, node)
         case graph.Cumulative():
-            return _ignoring_out(reductions.cumulative, node)
+            return partial(reductions.cumulative, node)
         case graph.Sort():
             return _ignoring_out(reductions.sort, node)
         case graph.ReduceWindow():
@@ -76,7 +76,7 @@ def kernel_for(node: graph.Node, operands: Sequence[TensorType], result: TensorT
         case graph.Convolution():
             return _ignoring_out(reductions.convolution, node, result)
         case graph.Fft():
-            return _ignoring_out(linalg.fft, node)
+            return partial(linalg.fft, node)
         case graph.Cholesky():
             return _ignoring_out(linalg.cholesky)
         case graph.Lu():

@@ -17,8 +17,8 @@ _TRANSFORMS: dict[str, Any] = {
 }
 
 
-def fft(node: graph.Fft, x: Array) -> Any:
-    return _TRANSFORMS[node.kind](x, node.length)
+def fft(node: graph.Fft, x: Array, out: Array | None) -> Any:
+    return _TRANSFORMS[node.kind](x, node.length, out=out)
 
 
 def _places(a: Array) -> Any:

@@ -30,9 +30,11 @@ def reduce(node: graph.Reduce, x: Array) -> Any:
     return _rounded(UFUNCS[node.combine].reduce(x, node.dimensions, dtype), x)
 
 
-def cumulative(node: graph.Cumulative, x: Array) -> Any:
-    dtype = np.float64 if is_half(x.dtype) else x.dtype
-    return _rounded(UFUNCS[node.combine].accumulate(x, node.dimension, dtype), x)
+def cumulative(node: graph.Cumulative, x: Array, out: Array | None) -> Any:
+    accumulate = UFUNCS[node.combine].accumulate
+    if is_half(x.dtype):
+        return _rounded(accumulate(x, node.dimension, np.float64), x)
+    return accumulate(x, node.dimension, x.dtype, out)
 
 
 def arg_reduce(node: graph.ArgReduce, x: Array) -> Any:

@@ -4,6 +4,7 @@ XLA cannot raise, so a run carries a status: the number of the first check that 
 1, and its detail. A graph without checks carries None instead.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias, assert_never
 
@@ -20,6 +21,8 @@ from joulewire_service.executors.xla import elementwise, linalg, movement, produ
 from joulewire_service.executors.xla.values import Value
 
 _Status: TypeAlias = tuple[Array, Array] | None
+_SHIFTS = {"slice", "pad", "concatenate"}
+_FUSIBLE = graph.Unary, graph.Binary, graph.Select, graph.Convert, graph.Concatenate, graph.Pad
 
 
 class Lowering:
@@ -59,6 +62,7 @@ class Lowering:
         types, results = block.number_values([_type_of(argument) for argument in arguments])
         self._require_dtypes(types)
         values = [Value(argument) for argument in arguments]
+        stored = _stencil_inputs(block, results) if self._platform == "cpu" else set()
         for node, numbers in zip(block.nodes, results, strict=True):
             operands = tuple(values[number] for number in node.inputs)
             arrays = [operand.array for operand in operands]
@@ -76,6 +80,8 @@ class Lowering:
                 made = one_or_more if isinstance(one_or_more, list) else [one_or_more]
             if [_type_of(array) for array in made] != expected:
                 raise AssertionError(f"{node.op} gave {made}, but its rule says {expected}")
+            if numbers.start in stored:
+                made = lax.optimization_barrier(made)
             values += [Value(array, node, operands) for array in made]
         return [values[number].array for number in block.outputs], status
 
@@ -138,6 +144,26 @@ class Lowering:
             trip, (operands[:count], status), operands[count:end], node.length, node.reverse
         )
         return carries + stacks, status
+
+
+def _stencil_inputs(block: graph.Block, results: Sequence[range]) -> set[int]:
+    """Computed values that are read more than once, and shifted by at least one reader.
+
+    XLA would compute each again inside every reader, and all the steps before it too: 100 steps of
+    a stencil written with `np.roll` then take minutes to compile.
+    """
+    readers: Counter[int] = Counter()
+    shifted: set[int] = set()
+    found = set()
+    for node, numbers in zip(reversed(block.nodes), reversed(results), strict=True):
+        result, is_view = numbers.start, node.op in ("reshape", "transpose", "reverse")
+        if isinstance(node, _FUSIBLE) and result in shifted and readers[result] > 1:
+            found.add(result)
+        for number in node.inputs:
+            readers[number] += readers[result] if is_view else 1
+            if node.op in _SHIFTS or (is_view and result in shifted):
+                shifted.add(number)
+    return found
 
 
 def _type_of(array: Array) -> TensorType:
