@@ -4,6 +4,8 @@ XLA cannot raise, so a run carries a status: the number of the first check that 
 1, and its detail. A graph without checks carries None instead.
 """
 
+# mypy: allow-untyped-calls
+
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias, assert_never
