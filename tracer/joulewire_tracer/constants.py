@@ -1,0 +1,63 @@
+"""Arrays that do not depend on an input, as snapshots that travel beside the graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from joulewire_protocol.graph import Captured
+from joulewire_protocol.tensors import Array, TensorType
+from joulewire_tracer.primitives import broadcast
+from joulewire_tracer.recording import current
+from joulewire_tracer.values import Value, constant
+
+
+def capture(array: Array) -> Value:
+    """The array's present contents, less the axes along which it only repeats itself."""
+    if array.size <= 1:
+        return constant(array.flat[0] if array.size else 0, array.dtype, array.shape)
+    trace = current()
+    core = _core(array)
+    if core.size == 1:
+        return constant(core.flat[0], array.dtype, array.shape)
+    # A loop reads the same array many times; comparing is much cheaper than copying and hashing.
+    place = (core.__array_interface__["data"][0], core.shape, core.strides, core.dtype)
+    value: Value | None = trace.snapshots.get(place)
+    if value is None or value.array is None or not _identical(core, value.array):
+        value = trace.snapshots[place] = Value(TensorType.of(core), trace.root)
+        value.array = core.copy()
+        value.array.flags.writeable = False
+    return broadcast(value, array.shape)
+
+
+def _identical(first: Array, second: Array) -> bool:
+    if first.dtype.kind == "c":
+        return _identical(first.real, second.real) and _identical(first.imag, second.imag)
+    bits = f"u{first.itemsize}"
+    return bool((first.view(bits) == second.view(bits)).all())
+
+
+def _core(array: Array) -> Array:
+    for axis, size in enumerate(array.shape):
+        if size == 1:
+            continue
+        first = array[(slice(None),) * axis + (slice(1),)]
+        line = array[(0,) * axis + (slice(None),) + (0,) * (array.ndim - axis - 1)]
+        if array.strides[axis] == 0 or (
+            line[:1].tobytes() == line[-1:].tobytes()
+            and _identical(line, line[:1])
+            and _identical(array, first)
+        ):
+            array = first
+    return array
+
+
+def distinct(values: Sequence[Value]) -> tuple[dict[Value, int], list[Captured], list[Array]]:
+    """Each captured value's place among the distinct contents, and those contents."""
+    places: dict[Captured, int] = {}
+    numbers, arrays = {}, []
+    for value in values:
+        assert value.array is not None
+        numbers[value] = places.setdefault(Captured.of(value.array), len(places))
+        if len(places) > len(arrays):
+            arrays.append(np.asarray(value.array))
+    return numbers, list(places), arrays

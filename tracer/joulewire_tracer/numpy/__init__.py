@@ -1,0 +1,11 @@
+"""NumPy on traced arrays. Importing this package fills the table of what can be traced."""
+
+from joulewire_tracer.numpy import (  # noqa: F401
+    arrangement,
+    borrowed,
+    creation,
+    methods,
+    products,
+    reductions,
+    views,
+)

@@ -1,0 +1,266 @@
+"""The traced array, and the ways into and out of it. `methods` gives it ndarray's interface."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from joulewire_protocol.errors import TraceError
+from joulewire_protocol.tensors import DTYPE_NAMES, Array, Dtype, Shape
+from joulewire_tracer import primitives as p
+from joulewire_tracer.constants import capture
+from joulewire_tracer.numpy import layout as layouts
+from joulewire_tracer.numpy.layout import Layout, dense
+from joulewire_tracer.numpy.storage import Storage
+from joulewire_tracer.recording import current, leaked, refuse, unsupported
+from joulewire_tracer.values import Value, constant
+
+# What eager code would hold: an ndarray, a NumPy scalar, or a Python number (which promotes weakly).
+Form: TypeAlias = Literal["array", "scalar", "number"]
+PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
+
+
+class Traced:
+    """A view of a storage. `isinstance` takes it for what it stands for; `type` does not."""
+
+    __slots__ = ("__weakref__", "form", "layout", "memo", "storage", "writeable")
+
+    def __init__(
+        self, storage: Storage, layout: Layout, form: Form = "array", writeable: bool = True
+    ) -> None:
+        self.storage, self.layout, self.form, self.writeable = storage, layout, form, writeable
+        self.memo: tuple[Value, Layout, Value] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        if self.form == "array":
+            return np.ndarray
+        return self.dtype.type if self.form == "scalar" else PYTHON_TYPES[self.dtype.kind]
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.storage.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.layout.shape)
+
+    if TYPE_CHECKING:
+        shape: Shape
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def viewed(self, layout: Layout, *, writeable: bool = True) -> Any:
+        if self.form != "array":
+            return Traced(fresh(self.read()).storage, layout, "array", writeable)
+        return Traced(self.storage, layout, "array", self.writeable and writeable)
+
+    def known(self) -> Array:
+        """The real elements of a concrete array, as a plain view."""
+        storage = self.storage
+        shape, strides, offset = self.layout
+        size = storage.dtype.itemsize
+        if 0 in shape:
+            return np.empty(shape, storage.dtype)
+        steps = [stride * size for stride in strides]
+        view: Array = np.ndarray(shape, storage.dtype, storage.elements(), offset * size, steps)
+        if not self.writeable or storage.enclosing:
+            view.flags.writeable = False
+        return view
+
+    def read(self) -> Value:
+        storage, layout = self.storage, self.layout
+        if storage.buffer is not None:
+            if storage.scope is None:
+                current().note_outside(storage.buffer)
+            return capture(self.known())
+        whole = storage.read()
+        if layout is dense(storage.shape):
+            return whole
+        memo = self.memo
+        if memo is None or memo[0] is not whole or memo[1] is not layout or not memo[2].scope.open:
+            memo = self.memo = whole, layout, layouts.read(whole, layout)
+        return memo[2]
+
+    def write(self, value: Value) -> None:
+        """Replaces the elements by a value of the same dtype and shape."""
+        if not self.writeable:
+            raise ValueError("assignment destination is read-only")
+        storage, layout = self.storage, self.layout
+        if layout == dense(storage.shape):
+            storage.write(value)
+        else:
+            storage.write(layouts.write(storage.read(), layout, value))
+            self.memo = (storage.read(), layout, value) if 0 not in layout.strides else None
+
+
+def fresh(value: Value, form: Form = "array") -> Any:
+    """A new array that holds `value`."""
+    storage = Storage(value.dtype, value.shape, current().scope, value)
+    return Traced(storage, dense(value.shape), form)
+
+
+def result(value: Value) -> Any:
+    """A new array, or a scalar where NumPy would give one."""
+    return fresh(value, "array" if value.shape else "scalar")
+
+
+def ordered(value: Value, order: Sequence[int]) -> Any:
+    """A new array whose axes lie in memory in `order`, from the slowest to the fastest."""
+    stored = fresh(p.transpose(value, order))
+    if list(order) != sorted(order):
+        stored.layout = stored.layout.permuted(p.inverse(order))
+    return stored
+
+
+def is_traced(thing: Any) -> bool:
+    """Whether it, or anything in it if it is a list, a tuple or a slice, depends on an input."""
+    kind = type(thing)
+    if kind is Traced:
+        return thing.storage.value is not None
+    if kind is slice:
+        thing = (thing.start, thing.stop, thing.step)
+    elif not issubclass(kind, list | tuple):
+        return issubclass(kind, Deferred)
+    return any(map(is_traced, thing))
+
+
+class Deferred:
+    """A traced thing whose shape depends on values; it is usable only until that would matter."""
+
+    __slots__ = ()
+
+    def refusal(self) -> TraceError:
+        raise NotImplementedError
+
+
+def supported(dtype: Any) -> Dtype:
+    found: Dtype = np.dtype(dtype)
+    if found not in DTYPE_NAMES:
+        raise unsupported(
+            f"an array of dtype {found}", f"use one of {', '.join(DTYPE_NAMES.values())}"
+        )
+    return found
+
+
+def plain(thing: Any, dtype: Dtype | None = None) -> Array:
+    """Something that does not depend on an input, as an ndarray of one of our dtypes."""
+    if type(thing) is Traced:
+        return thing.known()
+    if isinstance(thing, np.ndarray):
+        if isinstance(thing, np.matrix) or hasattr(thing, "mask"):
+            raise unsupported(f"a {type(thing).__name__}", "use np.asarray() of it, or its parts")
+        current().note_outside(thing)
+        dtype = None
+    array = np.asarray(thing, dtype)
+    if array.dtype not in DTYPE_NAMES:
+        array = array.astype(supported(array.dtype.newbyteorder("=")))
+    return array
+
+
+def lift(thing: Any, dtype: Dtype | None = None) -> Value:
+    """The present contents of anything that NumPy takes for an array, cast to `dtype` if given."""
+    kind = type(thing)
+    if kind is Traced:
+        value: Value = thing.read()
+    elif kind is Value:
+        value = thing
+    elif issubclass(kind, Deferred):
+        raise thing.refusal()
+    elif is_traced(thing):
+        value = _stacked(thing, dtype)
+    else:
+        value = capture(plain(thing, dtype))
+    return value if dtype is None else p.convert(value, dtype)
+
+
+def _stacked(items: Sequence[Any], dtype: Dtype | None) -> Value:
+    values = [lift(item, dtype) for item in items]
+    if len({value.shape for value in values}) > 1:
+        raise ValueError("setting an array element with a sequence: the shapes are inhomogeneous")
+    common = np.result_type(*{value.dtype for value in values})
+    return p.concatenate([p.reshape(p.convert(v, common), (1, *v.shape)) for v in values], 0)
+
+
+def asarray(thing: Any) -> Any:
+    """A traced array that reads as `thing` does. Only a traced one's memory is shared."""
+    if type(thing) is Traced and thing.form == "array":
+        return thing
+    if is_traced(thing):
+        return fresh(lift(thing))
+    array = plain(thing)
+    storage = Storage(array.dtype, array.shape, None)
+    storage.buffer = np.ascontiguousarray(array)
+    return Traced(storage, dense(array.shape), writeable=False)
+
+
+def filled(shape: Shape, fill: Any, order: Sequence[int]) -> Any:
+    """A concrete array of one scalar, with its axes in memory in `order`."""
+    stored = tuple([shape[axis] for axis in order])
+    storage = Storage(fill.dtype, stored, current().scope)
+    storage.fill = fill
+    layout = dense(stored)
+    return Traced(
+        storage, layout if list(order) == sorted(order) else layout.permuted(p.inverse(order))
+    )
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def fit(value: Value, shape: Shape) -> Value:
+    """`value` broadcast as for an assignment, which may drop leading axes of size 1."""
+    given = value.shape
+    if given == shape:
+        return value
+    kept = given
+    while len(kept) > len(shape) and kept[0] == 1:
+        kept = kept[1:]
+    if len(kept) > len(shape) or any(
+        size not in (1, goal) for size, goal in zip(kept[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
+    if prod(kept) == prod(shape) != 0:
+        return p.reshape(value, shape)
+    return p.broadcast(p.reshape(value, kept), shape)
+
+
+def destination(target: Any) -> Traced:
+    """`target`, which is about to receive traced values."""
+    if type(target) is Traced and target.form == "array":
+        return target
+    if type(target) is Traced or not isinstance(target, np.ndarray):
+        raise TypeError(f"the destination must be an array, not {target.__class__.__name__}")
+    raise refuse(
+        "a traced value is written into a plain NumPy array, such as a global or captured one",
+        "pass that array as an argument, or write into `np.array(...)` of it and return that",
+    )
+
+
+def deliver(outcome: Any, out: Any, casting: Any = "same_kind") -> Any:
+    """`outcome`, or `out` after it has been written there."""
+    if out is None:
+        return outcome
+    target, value = destination(out[0] if type(out) is tuple else out), lift(outcome)
+    if value.shape != target.shape:
+        raise ValueError(f"`out` has shape {target.shape}, but the result has {value.shape}")
+    if not np.can_cast(value.dtype, target.dtype, casting):
+        raise TypeError(f"cannot cast the result from {value.dtype} to `out`'s {target.dtype}")
+    target.write(p.convert(value, target.dtype))
+    return target
+
+
+def require_live(value: Value) -> Value:
+    if value.scope not in current().scopes:
+        raise leaked()
+    return value
+
+
+def zeros(dtype: Dtype, shape: Shape) -> Any:
+    return fresh(constant(0, dtype, shape))

@@ -1,0 +1,308 @@
+"""Gives the traced array ndarray's methods and attributes, and refuses to reveal its values."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from joulewire_protocol.tensors import DTYPES, Array, TensorType
+from joulewire_tracer.numpy import creation, indexing, views
+from joulewire_tracer.numpy.array import Traced, asarray, fresh, is_traced, lift
+from joulewire_tracer.numpy.dispatch import call, evaluate, invoke
+from joulewire_tracer.numpy.operators import OPERATORS
+from joulewire_tracer.recording import refuse, unsupported
+
+_LIKE_FUNCTIONS = """
+    all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
+    nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+"""
+_NEEDS_NUMBER = (
+    "Python needs the value of a traced number",
+    "keep it a NumPy value (np.sqrt for math.sqrt, x.astype(int) for int(x)); for a shape or a "
+    "count pass a plain int, or loop with jw.fori_loop; and index a list through np.array(...)",
+)
+_CONVERSIONS: dict[str, tuple[Callable[..., Any], str, str]] = {
+    "__bool__": (
+        bool,
+        "the code branches on a traced value",
+        "use np.where(test, a, b), np.maximum, or & and | for `and` and `or`; for real control "
+        "flow, use jw.cond or jw.while_loop",
+    ),
+    "__float__": (float, *_NEEDS_NUMBER),
+    "__int__": (int, *_NEEDS_NUMBER),
+    "__complex__": (complex, *_NEEDS_NUMBER),
+    "__hash__": (hash, "a traced value is used as a key", "index an array with it instead"),
+}
+
+
+def _conversion(convert: Callable[..., Any], problem: str, rewrite: str) -> Any:
+    def method(self: Traced) -> Any:
+        if self.storage.concrete:
+            return convert(self.known())
+        if self.form == "array" and convert is hash:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        raise refuse(problem, rewrite)
+
+    return method
+
+
+def _index(self: Traced) -> int:
+    if self.storage.concrete:
+        return operator.index(self.known())
+    if self.ndim or self.dtype.kind not in "iu":
+        raise TypeError("only integer scalar arrays can be converted to a scalar index")
+    raise refuse("a shape, a range or a Python index depends on a traced value", _NEEDS_NUMBER[1])
+
+
+def _array(self: Traced, dtype: Any = None, copy: bool | None = None) -> Array:
+    if not self.storage.concrete:
+        raise refuse(
+            "a traced array is handed to code that needs its values, or it indexes or is stored "
+            "in a plain NumPy array",
+            "wrap the plain array in np.array(...) inside the function, and use only the "
+            "functions in docs/numpy.md",
+        )
+    view = self.known()
+    self.storage.lend(view)
+    return np.array(view, dtype, copy=copy)
+
+
+def _getitem(self: Traced, key: Any) -> Any:
+    if self.storage.value is None and not is_traced(key):
+        if self.storage.buffer is None and type(key) is slice:
+            return indexing.getitem(self, key)
+        return evaluate(operator.getitem, (self, key), {})
+    return indexing.getitem(self, key)
+
+
+def _setitem(self: Traced, key: Any, value: Any) -> None:
+    if self.storage.value is None and not is_traced((key, value)):
+        evaluate(operator.setitem, (self, key, value), {})
+    else:
+        indexing.setitem(self, key, value)
+
+
+def _len(self: Traced) -> int:
+    if not self.ndim:
+        raise TypeError("len() of unsized object")
+    return self.shape[0]
+
+
+def _iter(self: Traced) -> Iterator[Any]:
+    return (_getitem(self, index) for index in range(_len(self)))
+
+
+def _repr(self: Traced) -> str:
+    if self.storage.concrete:
+        return repr(self.known())
+    return f"<traced {TensorType(self.dtype, self.shape)}>"
+
+
+def _text(self: Traced, spec: str = "") -> str:
+    return format(self.known(), spec) if self.storage.concrete else _repr(self)
+
+
+def _number(value: Any) -> Any:
+    """A traced scalar as the Python number that `.item()` gives."""
+    wide = {"b": "bool", "i": "int64", "u": "int64", "c": "complex128"}.get(value.dtype.kind)
+    if value.dtype == np.uint64:
+        raise unsupported("a Python int made from a uint64", "keep it a NumPy value")
+    return fresh(lift(value, DTYPES[wide or "float64"]), "number")  # type: ignore[index]
+
+
+def _item(self: Traced, *index: Any) -> Any:
+    if not index and self.size != 1:
+        raise ValueError("can only convert an array of size 1 to a Python scalar")
+    key = index[0] if len(index) == 1 else index or 0
+    return _number(self[key] if type(key) is tuple else self.ravel()[key])
+
+
+def _tolist(self: Any) -> Any:
+    return [_tolist(row) for row in self] if self.ndim else _number(self)
+
+
+def _round(self: Traced, digits: int | None = None) -> Any:
+    if self.form == "array":
+        raise TypeError("type numpy.ndarray doesn't define __round__ method")
+    if digits is not None and self.form == "number":
+        raise unsupported("round() of a Python float to digits", "use np.round")
+    return whole_number(np.rint)(self) if digits is None else np.round(self, digits)
+
+
+def whole_number(rounding: Any) -> Callable[[Any], Any]:
+    return lambda x: _number((x if x.dtype.kind in "biu" else rounding(x)).astype(np.int64))
+
+
+def _reshape(self: Traced, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
+    return views.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+def _set_shape(self: Traced, shape: Any) -> None:
+    layout = self.layout.reshaped(views.resolved(shape, self.size))
+    if layout is None or self.form != "array":
+        raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()`.")
+    self.layout = layout
+
+
+def _overwriting(function: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        self[...] = call(function, (self, *args), kwargs)
+
+    return method
+
+
+def _conjugate(self: Traced) -> Any:
+    return np.conjugate(self) if self.dtype.kind == "c" else self
+
+
+def _copy(self: Traced, order: Any = "C") -> Any:
+    return creation.copy(self, order) if self.form == "array" else self
+
+
+def _method(name: str, implementation: Callable[..., Any]) -> Any:
+    def method(self: Traced, *args: Any, **kwargs: Any) -> Any:
+        if is_traced((self, args, tuple(kwargs.values()))):
+            return invoke(getattr(np.ndarray, name), implementation, (self, *args), kwargs)
+        return evaluate(getattr(np.ndarray, name), (self, *args), kwargs)
+
+    return method
+
+
+def _calling(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call(function, args, kwargs)
+
+
+def _part(name: str) -> property:
+    def get(self: Traced) -> Any:
+        if self.dtype.kind == "c" and self.storage.buffer is None:
+            return views.part(self, name)
+        return call(getattr(np, name), (self,), {})
+
+    def put(self: Traced, value: Any) -> None:
+        if is_traced((self, value)):
+            (views.part(self, name) if self.dtype.kind == "c" else get(self))[...] = value
+        else:
+            evaluate(setattr, (self, name, value), {})
+
+    return property(get, put)
+
+
+class _Flat:
+    """`array.flat`."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return int(self.array.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.array.ravel()[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        array = self.array
+        if not is_traced((array, key, value)):
+            array.known().flat[key] = np.asarray(value) if type(value) is Traced else value
+            return
+        flat = fresh(lift(array)).reshape(-1)
+        flat[key] = value if np.ndim(value) == 0 else np.resize(asarray(value), flat[key].shape)
+        array[...] = flat.reshape(array.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return _array(self[:], dtype)
+
+
+class _Flags(SimpleNamespace):
+    """`array.flags`. Only `writeable` can be set."""
+
+    def __init__(self, array: Traced) -> None:
+        c, f = array.layout.contiguous, views.is_fortran(array)
+        vars(self).update(array=array, c_contiguous=c, contiguous=c, f_contiguous=f, aligned=True)
+        vars(self).update(fnc=f and not c, forc=f or c, writeable=array.writeable)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous"}.get(name, name.lower()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "writeable" or (value and not self.writeable):
+            raise unsupported(f"setting the flag {name}", "work on a copy of the array")
+        self.array.writeable = bool(value)
+
+
+def _missing(self: Traced, name: str) -> Any:
+    if name.startswith("__") or not hasattr(self.__class__, name):
+        raise AttributeError(f"'{self.__class__.__name__}' object has no attribute '{name}'")
+    if not self.storage.concrete or name in ("resize", "setflags", "base", "data", "ctypes"):
+        raise unsupported(f"`.{name}`")
+    if callable(getattr(np.ndarray, name)):
+        return lambda *args, **kwargs: evaluate(getattr(np.ndarray, name), (self, *args), kwargs)
+    return getattr(self.known(), name)
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    **{name: _calling(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
+    "astype": creation.astype,
+    "compress": lambda self, condition, axis=None, out=None: np.compress(
+        condition, self, axis, out
+    ),
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "copy": _copy,
+    "fill": lambda self, value: _setitem(self, ..., value),
+    "flatten": lambda self, order="C": views.ravel(self, order).copy(),
+    "item": _item,
+    "partition": _overwriting(np.partition),
+    "reshape": _reshape,
+    "sort": _overwriting(np.sort),
+    "to_device": lambda self, device: creation.as_array(self, device=device),
+    "tolist": _tolist,
+    "transpose": lambda self, *axes: views.transpose(
+        self, axes[0] if len(axes) == 1 else axes or None
+    ),
+    "view": views.view,
+}
+_ATTRIBUTES: dict[str, Any] = {
+    **OPERATORS,
+    **{name: _conversion(*parts) for name, parts in _CONVERSIONS.items()},
+    **{name: _method(name, implementation) for name, implementation in METHODS.items()},
+    "__array__": _array,
+    "__array_namespace__": lambda self, api_version=None: np,
+    "__array_priority__": 1.0,
+    "__array_wrap__": lambda self, array, *args: array,
+    "__ceil__": whole_number(np.ceil),
+    "__contains__": lambda self, item: bool(np.any(self == item)),
+    "__copy__": lambda self: self.copy("K"),
+    "__deepcopy__": lambda self, memo: self.copy("K"),
+    "__floor__": whole_number(np.floor),
+    "__format__": _text,
+    "__getattr__": _missing,
+    "__getitem__": _getitem,
+    "__index__": _index,
+    "__iter__": _iter,
+    "__len__": _len,
+    "__reduce_ex__": lambda self, protocol: _array(self).__reduce_ex__(protocol),
+    "__repr__": _repr,
+    "__round__": _round,
+    "__setitem__": _setitem,
+    "__str__": _text,
+    "__trunc__": whole_number(np.trunc),
+    "T": property(views.transpose),
+    "device": "cpu",
+    "flags": property(_Flags),
+    "flat": property(_Flat, lambda self, value: _Flat(self).__setitem__(slice(None), value)),
+    "imag": _part("imag"),
+    "itemsize": property(lambda self: self.dtype.itemsize),
+    "mT": property(lambda self: views.swapaxes(self, -1, -2)),
+    "nbytes": property(lambda self: math.prod(self.shape) * self.dtype.itemsize),
+    "real": _part("real"),
+    "shape": property(operator.attrgetter("layout.shape"), _set_shape),
+    "strides": property(lambda self: tuple(n * self.dtype.itemsize for n in self.layout.strides)),
+}
+for _name, _attribute in _ATTRIBUTES.items():
+    setattr(Traced, _name, _attribute)

@@ -1,0 +1,147 @@
+"""Python's operators and NumPy's dispatch protocols, on traced arrays."""
+
+import dis
+import sys
+from typing import Any
+
+import numpy as np
+
+from joulewire_tracer import primitives as p
+from joulewire_tracer.numpy import ufuncs
+from joulewire_tracer.numpy.array import Deferred, Traced, fresh, is_traced, lift
+from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, evaluate, invoke
+from joulewire_tracer.numpy.reductions import METHODS
+
+_ARITHMETIC = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul,
+    "lshift": np.left_shift, "rshift": np.right_shift,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "divmod": np.divmod,
+}  # fmt: skip
+_COMPARISONS = {
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less,
+    "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+}  # fmt: skip
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_DIVISIONS = (np.divide, np.floor_divide, np.remainder, np.divmod)
+_LOGICAL = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
+
+def _is_number(thing: Any) -> bool:
+    kind = type(thing)
+    return thing.form == "number" if kind is Traced else kind in (bool, int, float, complex)
+
+
+def _on_numbers(ufunc: Any, operands: tuple[Any, ...]) -> Any:
+    """Python's own arithmetic, as on a loop index: its results are Python numbers too."""
+    values = [lift(each) for each in operands]
+    if ufunc not in _LOGICAL:
+        values = [p.convert(each, p.INDEX) if each.kind == "b" else each for each in values]
+    if ufunc in _DIVISIONS and (values[1].uniform is None or values[1].uniform == 0):
+        p.check(values[1].differs(0), "division by zero")
+    outcome = ufuncs.apply(ufunc, *map(fresh, values))
+    for each in outcome if type(outcome) is tuple else [outcome]:
+        each.form = "number"
+    return outcome
+
+
+def _operate(ufunc: Any, *operands: Any) -> Any:
+    for each in operands:
+        kind = type(each)
+        if kind is not Traced and (
+            issubclass(kind, Deferred | str) or each is None
+            or getattr(kind, "__array_ufunc__", True) is None
+        ):  # fmt: skip
+            return NotImplemented
+    if not is_traced(operands):
+        return evaluate(ufunc, operands, {})
+    if ufunc is np.matmul:
+        return call(ufunc, operands, {})
+    if all(map(_is_number, operands)):
+        return _on_numbers(ufunc, operands)
+    if ufunc is np.power and type(operands[1]) is int and operands[1] == 2:
+        base = operands[0]
+        if base.form == "array":
+            return ufuncs.apply(np.square, base)
+    return ufuncs.apply(ufunc, *operands)
+
+
+def _in_place(ufunc: Any) -> Any:
+    def method(self: Traced, other: Any) -> Any:
+        if self.form != "array":
+            return _operate(ufunc, self, other)
+        return array_ufunc(self, ufunc, "__call__", self, other, out=(self,))
+
+    return method
+
+
+def _references_to_target(kwargs: dict[str, Any]) -> int:
+    return sys.getrefcount(kwargs["out"][0])
+
+
+class _Probe:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> int:
+        return _references_to_target(kwargs)
+
+
+def _references_when_private() -> Any:
+    local = np.zeros(1)
+    local += _Probe()
+    return local
+
+
+_PRIVATE_REFERENCES = _references_when_private()
+
+
+def _rebinds_private_array(kwargs: dict[str, Any]) -> bool:
+    """Whether this is `name += traced` on a plain array that only that local name can reach.
+
+    NumPy's own memory cannot hold traced values, but then nobody can tell if the name gets a new
+    array instead. Plain arrays come from a captured array's methods and from random generators.
+    """
+    frame = sys._getframe(2)
+    code = frame.f_code.co_code[frame.f_lasti :: 2][:16]
+    names = [dis.opname[opcode] for opcode in code if dis.opname[opcode] != "CACHE"]
+    flags = kwargs["out"][0].flags
+    in_place = names[:1] == ["BINARY_OP"] and names[1].startswith("STORE_FAST")
+    return bool(in_place and flags.owndata and flags.writeable)
+
+
+def array_ufunc(self: Traced, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if not is_traced((inputs, tuple(kwargs.values()))):
+        return evaluate(getattr(ufunc, method), inputs, kwargs)
+    for each in inputs:
+        if issubclass(type(each), Deferred):
+            return each.__array_ufunc__(ufunc, method, *inputs, **kwargs)
+    if (
+        "out" in kwargs
+        and type(kwargs["out"][0]) is np.ndarray
+        and _references_to_target(kwargs) == _PRIVATE_REFERENCES
+        and _rebinds_private_array(kwargs)
+    ):
+        kwargs["out"] = (fresh(lift(kwargs["out"][0])),)
+    if method == "__call__" and ufunc in IMPLEMENTATIONS:
+        return call(ufunc, inputs, kwargs)
+    ufuncs.rule_of(ufunc)
+    return invoke(ufunc, METHODS[method], (ufunc, *inputs), kwargs)
+
+
+def array_function(self: Traced, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return call(function, args, kwargs)
+
+
+def _forward(ufunc: Any) -> Any:
+    return lambda self, *other: _operate(ufunc, self, *other)
+
+
+def _reflected(ufunc: Any) -> Any:
+    return lambda self, other: _operate(ufunc, other, self)
+
+
+OPERATORS: dict[str, Any] = {
+    "__array_ufunc__": array_ufunc,
+    "__array_function__": array_function,
+    **{f"__{name}__": _forward(f) for name, f in (_ARITHMETIC | _COMPARISONS | _UNARY).items()},
+    **{f"__r{name}__": _reflected(ufunc) for name, ufunc in _ARITHMETIC.items()},
+    **{f"__i{name}__": _in_place(f) for name, f in _ARITHMETIC.items() if name != "divmod"},
+}

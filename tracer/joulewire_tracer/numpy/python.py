@@ -1,0 +1,129 @@
+"""Python's own `max`, `min`, `float`, `int`, `complex` and `math`, on traced scalars."""
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from joulewire_tracer import primitives as p
+from joulewire_tracer.numpy.array import Traced, asarray, fresh, is_traced, lift
+from joulewire_tracer.numpy.methods import whole_number
+from joulewire_tracer.numpy.ufuncs import specimen
+from joulewire_tracer.recording import unsupported
+from joulewire_tracer.values import Value
+
+
+def _scalar(thing: Any, dtype: Any = None) -> Value:
+    value = lift(thing)
+    if value.shape:
+        raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+    if value.kind == "c" and dtype is not complex:
+        raise TypeError("a complex value cannot be converted to a real number")
+    return value if dtype is None else p.convert(value, np.dtype(dtype))
+
+
+def _choosing(original: Any, replaces: Any) -> Any:
+    def pick(best: Any, other: Any) -> Any:
+        if not is_traced((best, other)):
+            return original(best, other)
+        if any(isinstance(each, tuple | list) or np.size(each) != 1 for each in (best, other)):
+            return original(best, other)  # which refuses, as it would branch
+        chosen = lift(np.where(replaces(other, best), other, best))
+        numbers = all(type(specimen(each)) in (int, float) for each in (best, other))
+        return fresh(chosen, "array" if chosen.shape else "number" if numbers else "scalar")
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if "key" in kwargs or not args:
+            return original(*args, **kwargs)
+        items = list(args[0]) if len(args) == 1 else args
+        return functools.reduce(pick, items) if is_traced(items) else original(items, **kwargs)
+
+    return choose
+
+
+def _if_traced(original: Any, implementation: Callable[..., Any]) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        traced = not kwargs and any(type(each) is Traced and is_traced(each) for each in args)
+        return implementation(*args) if traced else original(*args, **kwargs)
+
+    return function
+
+
+def _int(x: Any) -> Any:
+    value = _scalar(x)
+    if value.kind == "f":
+        p.check(abs(p.convert(value, np.dtype(float))) < 2.0**63, "int() of NaN or of too much")
+    return whole_number(np.trunc)(fresh(value, "scalar"))
+
+
+def _complex(real: Any = 0, imag: Any = None) -> Any:
+    if imag is None:
+        return fresh(_scalar(real, complex), "number")
+    return fresh(p.binary("complex", _scalar(real, float), _scalar(imag, float)), "number")
+
+
+def _mathematical(ufunc: Any) -> Callable[..., Any]:
+    """A function of `math`, which raises where the ufunc would give NaN or infinity."""
+
+    def function(*args: Any) -> Any:
+        values = [fresh(_scalar(each, float), "scalar") for each in args]
+        outcome = ufunc(*values)
+        if outcome.dtype != bool:
+            excused = functools.reduce(np.logical_or, [~np.isfinite(value) for value in values])
+            p.check(lift(np.isfinite(outcome) | excused), "math domain or range error")
+        return fresh(lift(outcome), "number")
+
+    return function
+
+
+_MATH: dict[str, Any] = {
+    **{
+        name: getattr(np, name)
+        for name in """
+            sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh
+            asinh acosh atanh atan2 pow fabs fmod copysign degrees radians isnan isinf isfinite
+        """.split()  # noqa: SIM905
+    },
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
+    "hypot": lambda *sides: functools.reduce(np.hypot, sides, 0.0),
+    "erf": lambda x: fresh(p.unary("erf", lift(x))),
+    "erfc": lambda x: fresh(p.unary("erfc", lift(x))),
+    "lgamma": lambda x: fresh(p.unary("lgamma", lift(x))),
+}
+MATH_NAMES = [*_MATH, "ceil", "floor", "trunc"]
+
+BUILTINS: dict[Any, Callable[..., Any]] = {
+    builtins.max: _choosing(max, np.greater),
+    builtins.min: _choosing(min, np.less),
+    float: _if_traced(float, lambda x: fresh(_scalar(x, float), "number")),
+    int: _if_traced(int, _int),
+    complex: _if_traced(complex, _complex),
+    **{
+        getattr(math, name): _if_traced(getattr(math, name), _mathematical(ufunc))
+        for name, ufunc in _MATH.items()
+    },
+    **{
+        getattr(math, name): _if_traced(
+            getattr(math, name), lambda x, name=name: _int(getattr(np, name)(x))
+        )
+        for name in ("ceil", "floor")
+    },
+}
+
+
+def concatenated(grid: Any, key: Any) -> Any:
+    """`np.r_[key]` or `np.c_[key]`, with traced items in the key."""
+    items = key if type(key) is tuple else (key,)
+    if (grid is not np.r_ and grid is not np.c_) or any(
+        type(item) is str or (type(item) is slice and is_traced(item)) for item in items
+    ):
+        raise unsupported("this grid", "use np.linspace, np.meshgrid or np.concatenate")
+    items = [np.r_[item] if type(item) is slice else item for item in items]
+    dtype = np.result_type(*(specimen(x if np.isscalar(x) else asarray(x)) for x in items))
+    arrays = [np.atleast_1d(fresh(lift(item, dtype))) for item in items]
+    if grid is np.r_:
+        return np.concatenate(arrays)
+    return np.concatenate([array[:, None] if array.ndim == 1 else array for array in arrays], -1)

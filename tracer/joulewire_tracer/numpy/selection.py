@@ -1,0 +1,132 @@
+"""`x[mask]` with a traced mask: kept at full size, for arithmetic, reductions and assignment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from joulewire_protocol.errors import TraceError
+from joulewire_protocol.tensors import Dtype
+from joulewire_tracer import primitives as p
+from joulewire_tracer.numpy.array import Deferred, fit, fresh, lift
+from joulewire_tracer.recording import current, dynamic_shape
+from joulewire_tracer.values import Value, same
+
+_REDUCTIONS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
+_EXTREMES = {np.max: "maximum", np.amax: "maximum", np.min: "minimum", np.amin: "minimum"}
+_METHODS = {function.__name__: function for function in (*_REDUCTIONS, np.max, np.min)}
+
+
+class Selection(Deferred, NDArrayOperatorsMixin):
+    """The elements of `full` that `mask` picks along `axis`, where the mask's axes lie flattened."""
+
+    def __init__(self, full: Value, mask: Value, axis: int, source: str | None) -> None:
+        self.full, self.mask, self.axis, self.source = full, mask, axis, source
+
+    @classmethod
+    def of(cls, whole: Value, mask: Value, axes: Sequence[int]) -> "Selection":
+        shape = (*whole.shape[: axes[0]], mask.type.size, *whole.shape[axes[-1] + 1 :])
+        return cls(p.reshape(whole, shape), mask, axes[0], current().source())
+
+    @classmethod
+    def assigned(cls, whole: Value, mask: Value, axes: Sequence[int], new: Any) -> Value:
+        """`whole` after `whole[mask] = new`."""
+        old = cls.of(whole, mask, axes)
+        value = fit(lift(old._aligned(new), whole.dtype), old.full.shape)
+        return p.select(p.broadcast(mask, whole.shape, axes), p.reshape(value, whole.shape), whole)
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.full.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.full.ndim
+
+    def refusal(self) -> TraceError:
+        return dynamic_shape(
+            "what this mask selects",
+            "keep the full shape with np.where(mask, x, 0), reduce it, or assign it under the "
+            "same mask",
+            source=self.source,
+        )
+
+    def _aligned(self, other: Any) -> Any:
+        """An operand at full size: selected by the same mask, or repeated along it."""
+        depth = self.ndim - self.axis
+        if type(other) is Selection:
+            if other.ndim - other.axis != depth or not same(other.mask, self.mask):
+                raise other.refusal()
+            return fresh(other.full)
+        if np.ndim(other) >= depth and np.shape(other)[-depth] != 1:
+            raise self.refusal()
+        return other
+
+    def _like(self, outcome: Any) -> "Selection":
+        return Selection(
+            lift(outcome), self.mask, self.axis + outcome.ndim - self.ndim, self.source
+        )
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        in_place = [each is self for each in kwargs.pop("out", ())]
+        if method != "__call__" or ufunc.signature or ufunc.nout > 1 or kwargs or False in in_place:
+            raise self.refusal()
+        target = fresh(self.full) if in_place else None
+        outcome = ufunc(*map(self._aligned, inputs), out=target)
+        if not in_place:
+            return self._like(outcome)
+        self.full = lift(outcome)
+        return self
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not args or args[0] is not self:
+            raise self.refusal()
+        return self.apply(function, args[1:], kwargs)
+
+    def apply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`function(self, *args, **kwargs)`, where that has a fixed shape."""
+        if function in (np.where, np.clip) and args and not kwargs:
+            return self._like(function(*map(self._aligned, (self, *args))))
+        kwargs = dict(zip(["axis"], args, strict=False)) | kwargs
+        axis = kwargs.get("axis")
+        if (
+            (function not in _REDUCTIONS and function not in _EXTREMES)
+            or len(args) > 1
+            or not kwargs.keys() <= {"axis", "dtype", "keepdims", "ddof"}
+            or type(axis) is tuple
+        ):
+            raise self.refusal()
+        full = fresh(self.full)
+        if axis is not None and normalize_axis_index(axis, self.ndim) != self.axis:
+            outcome = function(full, **kwargs)
+            shift = outcome.ndim < self.ndim and axis % self.ndim < self.axis
+            return Selection(lift(outcome), self.mask, self.axis - shift, self.source)
+        flat = p.reshape(self.mask, (self.mask.type.size,))
+        where = fresh(p.broadcast(flat, self.full.shape, [self.axis]))
+        if function in _REDUCTIONS:
+            return function(full, where=where, **kwargs)
+        p.check(
+            p.reduce("or", flat, [0]),
+            f"zero-size array to reduction operation {_EXTREMES[function]} which has no identity",
+        )
+        first = np.take(full, np.argmax(fresh(flat)).reshape(1), axis=self.axis)
+        return function(np.where(where, full, first), **kwargs)
+
+    def astype(self, dtype: Any) -> "Selection":
+        return self._like(fresh(self.full).astype(dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *args, **kwargs: self.apply(_METHODS[name], args, kwargs)
+        if name in ("real", "imag"):
+            return self._like(getattr(fresh(self.full), name))
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        raise self.refusal()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.refusal()
+
+    __array__ = __len__ = __iter__ = __bool__ = __getitem__ = __setitem__ = __float__ = _refuse

@@ -1,0 +1,159 @@
+"""Finds the places, other than NumPy's own modules, where a function's code will look things up."""
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from joulewire_tracer.recording import is_library, user_file
+
+ABSENT = object()
+_MAX_ITEMS = 256  # of one container; a longer one is data
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+class Usage(NamedTuple):
+    """How a piece of code uses names, as far as the positions of its instructions tell."""
+
+    names: frozenset[str]
+    called: frozenset[str]
+    subscripted: frozenset[str]
+    compared: frozenset[str]  # with `is`
+    callees: frozenset[int]  # the offsets at which it loads something in order to call it
+
+
+@functools.lru_cache(maxsize=4096)
+def usage_of(code: types.CodeType) -> Usage:
+    """The usage of `code` and of the functions written inside it; `callees` are its own alone."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+    def start(step: dis.Instruction) -> Any:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    calls = {start(step) for step in steps if step.opname.startswith("CALL")}
+    subscripts = {start(s) for s in steps if s.opname == "BINARY_SUBSCR" or s.argrepr == "[]"}
+    names, called, subscripted, compared, callees = set(code.co_names), set(), set(), set(), set()
+    for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+        if not step.opname.startswith("LOAD_") or not isinstance(step.argval, str):
+            continue
+        if start(step) in subscripts:
+            subscripted.add(step.argval)
+        if following.opname == "IS_OP":
+            compared.add(step.argval)
+        if start(step) in calls and not (
+            following.opname in _ATTRIBUTE_LOADS and start(following) == start(step)
+        ):
+            called.add(step.argval)
+            callees.update(range(step.offset, following.offset))
+    for inner in code.co_consts:
+        if type(inner) is types.CodeType:
+            for own, theirs in zip((names, called, subscripted, compared), usage_of(inner)):  # noqa: B905
+                own |= theirs
+    return Usage(*map(frozenset, (names, called, subscripted, compared)), frozenset(callees))
+
+
+class Slot(NamedTuple):
+    """A dict's or a list's entry, or a closure's cell, and what the code does with its value."""
+
+    holder: Any
+    key: Any
+    called: bool = False
+    subscripted: bool = False
+
+    def get(self) -> Any:
+        try:
+            if type(self.holder) is types.CellType:
+                return self.holder.cell_contents
+            return self.holder[self.key]
+        except (LookupError, ValueError):
+            return ABSENT
+
+    def put(self, value: Any) -> None:
+        if type(self.holder) is types.CellType:
+            self.holder.cell_contents = value
+        elif value is ABSENT:
+            del self.holder[self.key]
+        else:
+            self.holder[self.key] = value
+
+
+class Reach:
+    """Walks from a function through the user's helpers, objects and modules, by the names used."""
+
+    def __init__(self) -> None:
+        self.names = {"__call__", "__init__", "__post_init__"}
+        self.subscripted: set[str] = set()
+        self.namespaces: list[tuple[Any, set[str]]] = []
+        self.seen: dict[int, Any] = {}
+
+    def slots(self, function: Any) -> Iterator[Slot]:
+        yield from self._inside(function)
+        progress = True
+        while progress:  # each method that is reached may name more attributes
+            progress = False
+            for namespace, done in self.namespaces:
+                for name in (self.names - done) & namespace.keys():
+                    done.add(name)
+                    progress = True
+                    if type(namespace) is dict:
+                        yield from self._at(Slot(namespace, name, False, name in self.subscripted))
+                    else:
+                        yield from self._inside(namespace[name])
+
+    def _at(self, slot: Slot) -> Iterator[Slot]:
+        value = slot.get()
+        yield slot
+        if type(value) in (dict, list) and len(value) <= _MAX_ITEMS and self._new(value):
+            for key in list(value) if type(value) is dict else range(len(value)):
+                yield from self._at(Slot(value, key, False, slot.subscripted))
+        else:
+            yield from self._inside(value)
+
+    def _new(self, thing: Any) -> bool:
+        known = id(thing) in self.seen
+        self.seen[id(thing)] = thing
+        return not known
+
+    def _inside(self, thing: Any) -> Iterator[Slot]:
+        kind = type(thing)
+        if kind in (int, float, str, object) or not self._new(thing):
+            return
+        parts: Any = ()
+        if kind is types.FunctionType:
+            yield from self._in_function(thing)
+            parts = (thing.__defaults__, thing.__dict__.get("__wrapped__"))
+        elif kind is types.MethodType:
+            parts = (thing.__func__, thing.__self__)
+        elif kind is functools.partial:
+            parts = (thing.func, *thing.args, *thing.keywords.values())
+        elif kind is property:
+            parts = (thing.fget,)
+        elif kind is tuple:
+            parts = thing[:_MAX_ITEMS]
+        elif kind in (staticmethod, classmethod, type(usage_of)):
+            parts = (thing.__wrapped__,)
+        elif issubclass(kind, types.ModuleType):
+            if user_file(vars(thing).get("__file__") or "<frozen >", vars(thing)):
+                self.namespaces.append((vars(thing), set()))
+        elif issubclass(kind, type):
+            if thing.__module__ != "builtins" and not is_library(str(thing.__module__)):
+                self.namespaces.append((vars(thing), set()))
+                parts = thing.__bases__
+        elif kind.__module__ != "builtins" and not is_library(str(kind.__module__)):
+            self.namespaces.append((getattr(thing, "__dict__", {}), set()))
+            parts = (kind,)
+        for part in parts:
+            yield from self._inside(part)
+
+    def _in_function(self, function: types.FunctionType) -> Iterator[Slot]:
+        code = function.__code__
+        if not user_file(code.co_filename, function.__globals__):
+            return
+        usage = usage_of(code)
+        self.names |= usage.names
+        self.subscripted |= usage.subscripted
+        holders = [(function.__globals__, name) for name in usage.names]
+        for holder, name in [*holders, *zip(function.__closure__ or (), code.co_freevars)]:  # noqa: B905
+            called = name in usage.called and name not in usage.compared
+            yield from self._at(Slot(holder, name, called, name in usage.subscripted))

@@ -1,0 +1,186 @@
+"""Immutable values of the graph, the steps that make them, and their numbering into blocks."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from joulewire_protocol.graph import Binary, Check, Compare, Constant, Node, Unary
+from joulewire_protocol.tensors import Array, Dtype, Shape, TensorType, kind_of
+from joulewire_tracer.recording import Scope, current, leaked
+
+
+def _operator(primitive: Any, attribute: str, name: str, *, reflected: bool = False) -> Any:
+    attributes = {attribute: name}
+
+    def method(self: "Value", other: Any) -> "Value":
+        if type(other) is not Value:
+            other = constant(other, self.dtype, self.shape)
+        return emit(primitive, (other, self) if reflected else (self, other), **attributes)[0]
+
+    return method
+
+
+class Value:
+    """One value of the graph. Its operators are primitives: they neither broadcast nor promote.
+
+    `uniform` is the one element of a `constant`, and `array` the contents of a captured array.
+    """
+
+    __slots__ = ("array", "dtype", "scope", "shape", "step", "type", "uniform")
+
+    def __init__(self, type: TensorType, scope: Scope, step: "Step | None" = None) -> None:
+        self.type = type
+        self.dtype, self.shape = type
+        self.scope = scope
+        self.step = step
+        self.uniform: Any = None
+        self.array: Array | None = None
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    _Operator = Callable[["Value", Any], "Value"]
+    __add__: _Operator = _operator(Binary, "op", "add")
+    __sub__: _Operator = _operator(Binary, "op", "subtract")
+    __rsub__: _Operator = _operator(Binary, "op", "subtract", reflected=True)
+    __mul__: _Operator = _operator(Binary, "op", "multiply")
+    __truediv__: _Operator = _operator(Binary, "op", "divide")
+    __rtruediv__: _Operator = _operator(Binary, "op", "divide", reflected=True)
+    __mod__: _Operator = _operator(Binary, "op", "remainder")
+    __and__: _Operator = _operator(Binary, "op", "and")
+    __or__: _Operator = _operator(Binary, "op", "or")
+    __xor__: _Operator = _operator(Binary, "op", "xor")
+    __lshift__: _Operator = _operator(Binary, "op", "shift_left")
+    __rshift__: _Operator = _operator(Binary, "op", "shift_right_logical")
+    __lt__: _Operator = _operator(Compare, "direction", "LT")
+    __le__: _Operator = _operator(Compare, "direction", "LE")
+    __gt__: _Operator = _operator(Compare, "direction", "GT")
+    __ge__: _Operator = _operator(Compare, "direction", "GE")
+    equals: _Operator = _operator(Compare, "direction", "EQ")
+    differs: _Operator = _operator(Compare, "direction", "NE")
+
+    def __neg__(self) -> "Value":
+        return emit(Unary, (self,), op="negate")[0]
+
+    def __invert__(self) -> "Value":
+        return emit(Unary, (self,), op="not")[0]
+
+    def __abs__(self) -> "Value":
+        return self if self.kind in "bu" else emit(Unary, (self,), op="abs")[0]
+
+
+class Step(NamedTuple):
+    """A node whose operands are not numbered yet. One that `checks` is never dead."""
+
+    primitive: Any
+    attributes: dict[str, Any]
+    operands: Sequence[Value]
+    results: list[Value]
+    source: str | None
+    checks: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer(primitive: Any, attributes: Any, types: tuple[TensorType, ...]) -> Sequence[TensorType]:
+    return tuple(primitive(**dict(attributes)).infer(types))
+
+
+def emit(primitive: Any, operands: Sequence[Value], **attributes: Any) -> list[Value]:
+    """Records one node, such as `emit(Sort, [x], op="sort", dimension=0)`, and gives its results."""
+    types = _infer(primitive, tuple(attributes.items()), tuple([each.type for each in operands]))
+    return record(primitive, attributes, operands, types, checks=primitive is Check)
+
+
+def record(
+    primitive: Any,
+    attributes: dict[str, Any],
+    operands: Sequence[Value],
+    types: Iterable[TensorType],
+    *,
+    checks: bool,
+) -> list[Value]:
+    trace = current()
+    scope = trace.scope
+    for operand in operands:
+        if operand.scope not in trace.scopes:
+            raise leaked()
+    results: list[Value] = []
+    step = Step(primitive, attributes, operands, results, trace.source(), checks)
+    results += [Value(type, scope, step) for type in types]
+    scope.steps.append(step)
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelt(dtype: Dtype, bits: bytes, shape: Shape) -> tuple[dict[str, Any], Sequence[TensorType]]:
+    node = Constant.of(np.frombuffer(bits, dtype)[0], shape)
+    return {"dtype": node.dtype, "shape": shape, "value": node.value}, node.infer([])
+
+
+def constant(number: Any, dtype: Dtype, shape: Shape = ()) -> Value:
+    scalar = dtype.type(number)
+    attributes, types = _spelt(dtype, scalar.tobytes(), shape)
+    (value,) = record(Constant, attributes, (), types, checks=False)
+    value.uniform = scalar
+    return value
+
+
+def same(first: Value, second: Value, depth: int = 8) -> bool:
+    """Whether two values are evidently equal, being made in the same way from the same values."""
+    one, other = first.step, second.step
+    if first is second or one is None or other is None or depth == 0:
+        return first is second
+    return (
+        (one.primitive, one.attributes) == (other.primitive, other.attributes)
+        and one.results.index(first) == other.results.index(second)
+        and len(one.operands) == len(other.operands)
+        and all(same(a, b, depth - 1) for a, b in zip(one.operands, other.operands, strict=True))
+    )
+
+
+class Body:
+    """The steps of a scope that its outputs and checks need, and the outer values they use."""
+
+    def __init__(self, scope: Scope, arguments: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.arguments, self.outputs = arguments, outputs
+        needed = dict.fromkeys(outputs)
+        self.steps: list[Step] = []
+        for step in reversed(scope.steps):
+            live = step.checks
+            for result in step.results:
+                if result in needed:
+                    live = True
+                    del needed[result]
+            if live:
+                self.steps.append(step)
+                for operand in reversed(step.operands):
+                    needed[operand] = None
+        self.steps.reverse()
+        own = set(arguments)
+        self.free = [value for value in reversed(needed) if value not in own]
+
+    @property
+    def checks(self) -> bool:
+        return any(step.checks for step in self.steps)
+
+    def numbered(self, free: dict[Value, int]) -> tuple[tuple[Node, ...], tuple[int, ...]]:
+        """The nodes and outputs, given each outer value's place after the arguments."""
+        count = len(self.arguments)
+        numbers = {value: number for number, value in enumerate(self.arguments)}
+        numbers |= {value: count + place for value, place in free.items()}
+        count += len(set(free.values()))
+        nodes = []
+        for primitive, attributes, operands, results, source, _ in self.steps:
+            inputs = tuple([numbers[operand] for operand in operands])
+            nodes.append(primitive(inputs=inputs, source=source, **attributes))
+            for result in results:
+                numbers[result] = count
+                count += 1
+        return tuple(nodes), tuple([numbers[output] for output in self.outputs])
