@@ -20,12 +20,12 @@ class Usage(NamedTuple):
     called: frozenset[str]
     subscripted: frozenset[str]
     compared: frozenset[str]  # with `is`
-    callees: frozenset[int]  # the offsets at which it loads something in order to call it
+    attributes: dict[int, tuple[str, bool]]  # by offset: the one loaded, and whether to be called
 
 
 @functools.lru_cache(maxsize=4096)
 def usage_of(code: types.CodeType) -> Usage:
-    """The usage of `code` and of the functions written inside it; `callees` are its own alone."""
+    """The usage of `code` and of the functions written inside it; `attributes` are its own."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
     def start(step: dis.Instruction) -> Any:
@@ -33,33 +33,37 @@ def usage_of(code: types.CodeType) -> Usage:
 
     calls = {start(step) for step in steps if step.opname.startswith("CALL")}
     subscripts = {start(s) for s in steps if s.opname == "BINARY_SUBSCR" or s.argrepr == "[]"}
-    names, called, subscripted, compared, callees = set(code.co_names), set(), set(), set(), set()
+    names, called, subscripted, compared = set(code.co_names), set(), set(), set()
+    attributes = {}
     for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
-        if not step.opname.startswith("LOAD_") or not isinstance(step.argval, str):
+        if not step.opname.startswith(("LOAD_", "IMPORT_FROM")) or not isinstance(step.argval, str):
             continue
         if start(step) in subscripts:
             subscripted.add(step.argval)
         if following.opname == "IS_OP":
             compared.add(step.argval)
-        if start(step) in calls and not (
+        callee = start(step) in calls and not (
             following.opname in _ATTRIBUTE_LOADS and start(following) == start(step)
-        ):
+        )
+        if callee:
             called.add(step.argval)
-            callees.update(range(step.offset, following.offset))
+        if step.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
+            offsets = range(step.offset, following.offset)
+            attributes |= dict.fromkeys(offsets, (step.argval, callee))
     for inner in code.co_consts:
         if type(inner) is types.CodeType:
             for own, theirs in zip((names, called, subscripted, compared), usage_of(inner)):  # noqa: B905
                 own |= theirs
-    return Usage(*map(frozenset, (names, called, subscripted, compared)), frozenset(callees))
+    return Usage(*map(frozenset, (names, called, subscripted, compared)), attributes)
 
 
 class Slot(NamedTuple):
-    """A dict's or a list's entry, or a closure's cell, and what the code does with its value."""
+    """A dict's or a list's entry, or a closure's cell, and whether the code calls its value."""
 
     holder: Any
     key: Any
+    name: str  # by which the code reaches it, or the container that it is in
     called: bool = False
-    subscripted: bool = False
 
     def get(self) -> Any:
         try:
@@ -97,7 +101,7 @@ class Reach:
                     done.add(name)
                     progress = True
                     if type(namespace) is dict:
-                        yield from self._at(Slot(namespace, name, False, name in self.subscripted))
+                        yield from self._at(Slot(namespace, name, name))
                     else:
                         yield from self._inside(namespace[name])
 
@@ -106,7 +110,7 @@ class Reach:
         yield slot
         if type(value) in (dict, list) and len(value) <= _MAX_ITEMS and self._new(value):
             for key in list(value) if type(value) is dict else range(len(value)):
-                yield from self._at(Slot(value, key, False, slot.subscripted))
+                yield from self._at(Slot(value, key, slot.name))
         else:
             yield from self._inside(value)
 
@@ -156,4 +160,4 @@ class Reach:
         holders = [(function.__globals__, name) for name in usage.names]
         for holder, name in [*holders, *zip(function.__closure__ or (), code.co_freevars)]:  # noqa: B905
             called = name in usage.called and name not in usage.compared
-            yield from self._at(Slot(holder, name, called, name in usage.subscripted))
+            yield from self._at(Slot(holder, name, name, called))

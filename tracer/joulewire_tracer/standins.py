@@ -24,7 +24,7 @@ from joulewire_tracer.numpy.python import BUILTINS, concatenated
 from joulewire_tracer.reach import ABSENT, Reach, Slot, usage_of
 from joulewire_tracer.recording import ACTIVE, user_file
 
-_MODULES = (np, np.linalg, np.fft, np.lib.stride_tricks, math)
+_MODULES = (np, np.linalg, np.fft, np.random, np.lib.stride_tricks, math)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.concatenate))
 _GRIDS = tuple(map(type, (np.mgrid, np.ogrid, np.r_, np.c_)))
 
@@ -121,8 +121,9 @@ class _WatchedModule(types.ModuleType):
         # A module that is imported during the trace must not keep anything of ours.
         if not user_file(code.co_filename, frame.f_globals) or code.co_name == "<module>":
             return value
-        called = type(value) in (type, np.ufunc) and frame.f_lasti in usage_of(code).callees
-        return _replacement(value, called=called)
+        # Compiled code has no frame, so its look-ups seem to come from the user's call of it.
+        loaded, called = usage_of(code).attributes.get(frame.f_lasti, (None, False))
+        return _replacement(value, called=called) if loaded == name else value
 
 
 _module_attribute = types.ModuleType.__getattribute__
@@ -142,12 +143,12 @@ class _Swaps:
             for module in _MODULES:
                 module.__class__ = _WatchedModule
 
-    def swap(self, slot: Slot) -> None:
+    def swap(self, slot: Slot, *, subscripted: bool) -> None:
         original = slot.get()
         if type(original) is np.ndarray:
-            replacement = original.view(_Table) if slot.subscripted else original
+            replacement = original.view(_Table) if subscripted else original
         elif original is ABSENT:
-            builtin = vars(builtins).get(slot.key) if type(slot.holder) is dict else None
+            builtin = vars(builtins).get(slot.key) if slot.called else None
             replacement = _replacement(builtin, called=slot.called)
             replacement = ABSENT if replacement is builtin else replacement
         else:
@@ -179,8 +180,9 @@ def standing_in(function: Any) -> Iterator[Any]:
     """Yields the function to call, with the stand-ins in place."""
     _SWAPS.begin()
     try:
-        for slot in Reach().slots(function):
-            _SWAPS.swap(slot)
+        reach = Reach()
+        for slot in list(reach.slots(function)):
+            _SWAPS.swap(slot, subscripted=slot.name in reach.subscripted)
         yield _replacement(function, called=True)
     finally:
         _SWAPS.end()

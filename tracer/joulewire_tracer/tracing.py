@@ -113,7 +113,12 @@ class _Arguments:
 
     def written(self) -> dict[int, Value]:
         finals = {}
-        for index, (_, whole, first) in enumerate(self.arrays):
+        for index, (given, whole, first) in enumerate(self.arrays):
+            if given.shape != whole.shape:
+                raise TraceError(
+                    f"the function sets the shape of its argument {self.inputs[index].name}; "
+                    "use `a = a.reshape(...)`, which shares its memory"
+                )
             if whole.storage.value is not first:
                 if index in self.trace.aliased:
                     raise TraceError(
@@ -142,8 +147,8 @@ def _program(arguments: _Arguments, trees: list[Callable[[], Tree]], returned: A
     outputs: list[Value] = []
     seen: dict[int, Tree] = {
         id(given): Leaf(kind="argument", index=index)
-        for index, (given, whole, _) in enumerate(arguments.arrays)
-        if index in written and given.layout == whole.layout
+        for index, (given, _, _) in enumerate(arguments.arrays)
+        if index in written
     }
 
     def leaf(thing: Any) -> Tree:

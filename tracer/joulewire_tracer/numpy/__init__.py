@@ -4,8 +4,13 @@ from joulewire_tracer.numpy import (  # noqa: F401
     arrangement,
     borrowed,
     creation,
+    fft,
+    linalg,
     methods,
+    numerical,
     products,
     reductions,
+    sorting,
+    statistics,
     views,
 )

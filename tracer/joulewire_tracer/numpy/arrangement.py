@@ -70,10 +70,7 @@ def block(arrays: Any) -> Any:
 @implements(np.where)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
-        raise dynamic_shape(
-            "np.where's result, with one argument,",
-            "index with the mask itself, or use np.where(mask, x, y)",
-        )
+        return np.nonzero(asarray(condition))
     operands = [ufuncs.operand(each) for each in (condition, x, y)]
     shape = ufuncs.common_shape([ufuncs.shape_of(each) for each in operands])
     dtype = supported(np.result_type(*map(ufuncs.specimen, operands[1:])))
@@ -261,3 +258,8 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
     for condition, function in zip(conditions, funclist, strict=True):
         pieces[condition] = function(x[condition], *args, **kw) if callable(function) else function
     return pieces
+
+
+@implements(np.ndenumerate)
+def ndenumerate(arr: Any) -> Any:
+    return zip(np.ndindex(np.shape(arr)), asarray(arr).flat, strict=True)

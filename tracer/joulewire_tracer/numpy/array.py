@@ -5,6 +5,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from joulewire_protocol.errors import TraceError
 from joulewire_protocol.tensors import DTYPE_NAMES, Array, Dtype, Shape
@@ -13,7 +14,7 @@ from joulewire_tracer.constants import capture
 from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.layout import Layout, dense
 from joulewire_tracer.numpy.storage import Storage
-from joulewire_tracer.recording import current, leaked, refuse, unsupported
+from joulewire_tracer.recording import current, dynamic_shape, leaked, refuse, unsupported
 from joulewire_tracer.values import Value, constant
 
 # What eager code would hold: an ndarray, a NumPy scalar, or a Python number (which promotes weakly).
@@ -130,13 +131,25 @@ def is_traced(thing: Any) -> bool:
     return any(map(is_traced, thing))
 
 
-class Deferred:
-    """A traced thing whose shape depends on values; it is usable only until that would matter."""
+class Deferred(NDArrayOperatorsMixin):
+    """An array whose shape depends on values. It is refused when it is used, not when it is made."""
 
-    __slots__ = ()
+    def __init__(self, what: str, rewrite: str, source: str | None = None) -> None:
+        self.what, self.rewrite, self.source = what, rewrite, source or current().source()
 
     def refusal(self) -> TraceError:
-        raise NotImplementedError
+        return dynamic_shape(self.what, self.rewrite, source=self.source)
+
+    def refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self.refusal()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        raise self.refusal()
+
+    apply = __array_ufunc__ = __array_function__ = __array__ = refuse
+    __len__ = __iter__ = __bool__ = __getitem__ = __setitem__ = __float__ = refuse
 
 
 def supported(dtype: Any) -> Dtype:

@@ -21,7 +21,7 @@ _NOT_GIVEN = np._NoValue  # type: ignore[attr-defined]
 _MASK_INSTEAD = "keep the full shape with a mask: np.where(mask, x, 0), or a reduction's `where=`"
 _SORT_INSTEAD = "use np.sort and compare neighbours, or np.histogram with fixed bins"
 DYNAMIC: dict[str, str] = {
-    **dict.fromkeys(["nonzero", "flatnonzero", "argwhere", "extract", "trim_zeros"], _MASK_INSTEAD),
+    **dict.fromkeys(["flatnonzero", "argwhere", "extract", "trim_zeros"], _MASK_INSTEAD),
     **dict.fromkeys(
         ["unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"], _SORT_INSTEAD
     ),
@@ -78,9 +78,10 @@ def invoke(
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
+            names = [name for name in signature.parameters if name not in ("self", "ufunc")]
             raise unsupported(
                 f"this call of {name_of(function)} ({error})",
-                f"use only the parameters {', '.join(signature.parameters)}",
+                f"leave that out; its parameters here are {', '.join(names)}",
             ) from None
         raise
 

@@ -10,7 +10,7 @@ from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.array import Traced, asarray, fit, fresh, is_traced, lift, result
 from joulewire_tracer.numpy.layout import Layout, dense
-from joulewire_tracer.numpy.selection import Selection
+from joulewire_tracer.numpy.selection import Selection, with_masks
 from joulewire_tracer.numpy.storage import Lens
 from joulewire_tracer.numpy.windows import traced_window
 from joulewire_tracer.recording import dynamic_shape
@@ -101,7 +101,7 @@ class Located(NamedTuple):
 
 
 def locate(array: Traced, key: Any) -> Located:
-    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    entries = [_entry(item) for item in with_masks(key if isinstance(key, tuple) else (key,))]
     ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
     spare = array.ndim - sum(map(_rank, entries))
     if len(ellipses) > 1:

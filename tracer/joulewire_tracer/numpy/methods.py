@@ -16,7 +16,7 @@ from joulewire_tracer.numpy.operators import OPERATORS
 from joulewire_tracer.recording import refuse, unsupported
 
 _LIKE_FUNCTIONS = """
-    all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
 _NEEDS_NUMBER = (
@@ -248,6 +248,9 @@ def _missing(self: Traced, name: str) -> Any:
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: _calling(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
     "astype": creation.astype,
+    "clip": lambda self, min=None, max=None, out=None, **options: np.clip(
+        self, min, max, out, **options
+    ),
     "compress": lambda self, condition, axis=None, out=None: np.compress(
         condition, self, axis, out
     ),

@@ -5,30 +5,59 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from joulewire_protocol.errors import TraceError
 from joulewire_protocol.tensors import Dtype
 from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy.array import Deferred, fit, fresh, lift
-from joulewire_tracer.recording import current, dynamic_shape
+from joulewire_tracer.numpy.dispatch import implements
 from joulewire_tracer.values import Value, same
 
 _REDUCTIONS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
 _EXTREMES = {np.max: "maximum", np.amax: "maximum", np.min: "minimum", np.amin: "minimum"}
+_REWRITE = "keep the full shape with np.where(mask, x, 0), reduce it, or assign under the same mask"
 _METHODS = {function.__name__: function for function in (*_REDUCTIONS, np.max, np.min)}
 
 
-class Selection(Deferred, NDArrayOperatorsMixin):
+class Positions(Deferred):
+    """One of the arrays that `np.nonzero(mask)` gives. As an index, together they are the mask."""
+
+    def __init__(self, mask: Any, axis: int) -> None:
+        super().__init__(
+            "an array of a mask's positions", "index with all of them, or with the mask itself"
+        )
+        self.mask, self.axis = mask, axis
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[Positions, ...]:
+    mask = fresh(lift(a, p.BOOL))
+    if not mask.ndim:
+        raise ValueError("Calling nonzero on 0d arrays is not allowed.")
+    return tuple(Positions(mask, axis) for axis in range(mask.ndim))
+
+
+def with_masks(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`key`, with a whole run of one mask's positions turned back into the mask."""
+    for place, first in enumerate(key):
+        if type(first) is Positions:
+            end = place + first.mask.ndim
+            run = [x.axis for x in key[place:end] if type(x) is Positions and x.mask is first.mask]
+            if run == list(range(first.mask.ndim)):
+                return (*key[:place], first.mask, *key[end:])
+    return key
+
+
+class Selection(Deferred):
     """The elements of `full` that `mask` picks along `axis`, where the mask's axes lie flattened."""
 
     def __init__(self, full: Value, mask: Value, axis: int, source: str | None) -> None:
-        self.full, self.mask, self.axis, self.source = full, mask, axis, source
+        super().__init__("what this mask selects", _REWRITE, source)
+        self.full, self.mask, self.axis = full, mask, axis
 
     @classmethod
     def of(cls, whole: Value, mask: Value, axes: Sequence[int]) -> "Selection":
         shape = (*whole.shape[: axes[0]], mask.type.size, *whole.shape[axes[-1] + 1 :])
-        return cls(p.reshape(whole, shape), mask, axes[0], current().source())
+        return cls(p.reshape(whole, shape), mask, axes[0], None)
 
     @classmethod
     def assigned(cls, whole: Value, mask: Value, axes: Sequence[int], new: Any) -> Value:
@@ -44,14 +73,6 @@ class Selection(Deferred, NDArrayOperatorsMixin):
     @property
     def ndim(self) -> int:
         return self.full.ndim
-
-    def refusal(self) -> TraceError:
-        return dynamic_shape(
-            "what this mask selects",
-            "keep the full shape with np.where(mask, x, 0), reduce it, or assign it under the "
-            "same mask",
-            source=self.source,
-        )
 
     def _aligned(self, other: Any) -> Any:
         """An operand at full size: selected by the same mask, or repeated along it."""
@@ -122,11 +143,4 @@ class Selection(Deferred, NDArrayOperatorsMixin):
             return lambda *args, **kwargs: self.apply(_METHODS[name], args, kwargs)
         if name in ("real", "imag"):
             return self._like(getattr(fresh(self.full), name))
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        raise self.refusal()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise self.refusal()
-
-    __array__ = __len__ = __iter__ = __bool__ = __getitem__ = __setitem__ = __float__ = _refuse
+        return super().__getattr__(name)

@@ -79,7 +79,7 @@ def spread(thing: Any, dtype: Dtype, shape: Shape) -> Value:
     if kind in (int, float, complex):
         return constant(thing, dtype, shape)
     if kind is np.ndarray and thing.ndim == 0 and np.can_cast(thing.dtype, dtype):
-        return constant(thing[()], dtype, shape)
+        return constant(thing.astype(dtype)[()], dtype, shape)
     if kind is Traced and thing.form == "number" and {thing.dtype.kind, dtype.kind} <= set("iu"):
         _check_fits(thing.read(), dtype)
     return p.broadcast(lift(thing, dtype), shape)
@@ -137,6 +137,7 @@ def apply(
     where: Any = True,
     dtype: Any = None,
     casting: str = "same_kind",
+    subok: bool = True,
 ) -> Any:
     rule = rule_of(ufunc)
     operands = [operand(each) for each in inputs]
