@@ -19,7 +19,7 @@ from joulewire_protocol.comparison.tolerance import DEFAULT_RTOL, Tolerance, err
 from joulewire_protocol.errors import ComputationError, LimitError
 from joulewire_protocol.graph import Block
 from joulewire_protocol.graph.precision import with_precision
-from joulewire_protocol.options import RunOptions
+from joulewire_protocol.options import Precision, RunOptions
 from joulewire_protocol.tensors import Array
 from joulewire_service.executors import Executor
 from joulewire_service.verification.rounding import Nudged, default_rtols
@@ -27,11 +27,12 @@ from joulewire_service.verification.runs import Excerpt, prepare, require_room, 
 
 # An executor may be this many times as far from the reference as the reference's reruns are.
 OWN_ERROR_MULTIPLE = 8
-# A pair of opposite nudges nearly always upsets a near-tie; the rest are for large outputs.
-NUDGED_PAIRS = 6
+# Each is used for a pair of opposite nudges. Stronger ones upset more near-ties, but what they
+# move is divided by their strength, so they allow a smooth output no more error.
+NUDGE_STRENGTHS = (1, 1, 2, 4, 8, 8)
 # Rounding explains most of what is left with each pair, so this many unexplained end the reruns.
 _HOPELESS_ELEMENTS = 256
-_BYTES_PER_DOUBT = 160  # an index, two values, two distances, and the temporaries of an update
+_BYTES_PER_DOUBT = 160  # an index, a distance, and the temporaries of an update
 
 
 class Judge(NamedTuple):
@@ -75,24 +76,34 @@ class Judge(NamedTuple):
         )
         require_room(block, types_of(arguments), spare_bytes)
         doubts = [_Doubts(output, self.options) for output in outputs]
-        in_float64 = all(output.default_rtol <= DEFAULT_RTOL["float64"] for output in outputs)
+        precisions: list[Precision] = []
+        if any(output.default_rtol > DEFAULT_RTOL["float64"] for output in outputs):
+            precisions.append("float64")
+        if self.options.precision not in ("native", "float64"):
+            precisions.append(self.options.precision)
         try:
-            if not in_float64:
-                self._rerun_in_float64(block, arguments, doubts, spare_bytes)
-            if not all(each.settled for each in doubts):
-                self._rerun_nudged(block, arguments, doubts, spare_bytes)
+            for precision in precisions:
+                self._rerun(block, arguments, precision, doubts, spare_bytes)
+                if all(each.settled for each in doubts):
+                    return
+            self._rerun_nudged(block, arguments, doubts, spare_bytes)
         finally:
             for each in doubts:
                 each.close()
 
-    def _rerun_in_float64(
-        self, block: Block, arguments: Sequence[Array], doubts: list["_Doubts"], spare_bytes: int
+    def _rerun(
+        self,
+        block: Block,
+        arguments: Sequence[Array],
+        precision: Precision,
+        doubts: list["_Doubts"],
+        spare_bytes: int,
     ) -> None:
         types = types_of(arguments)
-        wide = with_precision(block, types, "float64")
-        require_room(wide, types, spare_bytes)
+        rewritten = with_precision(block, types, precision)
+        require_room(rewritten, types, spare_bytes)
         with contextlib.suppress(ComputationError):
-            _weigh(doubts, prepare(self.reference, wide, types)(arguments))
+            _weigh(doubts, prepare(self.reference, rewritten, types)(arguments))
 
     def _rerun_nudged(
         self, block: Block, arguments: Sequence[Array], doubts: list["_Doubts"], spare_bytes: int
@@ -103,20 +114,24 @@ class Judge(NamedTuple):
         noise_bytes = sum(each.nbytes + 16 * each.size for each in nudged.noise_types)
         require_room(nudged.block, types + nudged.noise_types, spare_bytes - noise_bytes)
         run = prepare(self.reference, nudged.block, types + nudged.noise_types)
-        for seed in range(NUDGED_PAIRS):
+        for seed, strength in enumerate(NUDGE_STRENGTHS):
             before = sum(map(len, doubts))
             for sign in (1, -1):
                 with contextlib.suppress(ComputationError):
-                    _weigh(doubts, run([*arguments, *nudged.noise(seed, sign)]))
+                    _weigh(
+                        doubts, run([*arguments, *nudged.noise(seed, sign * strength)]), strength
+                    )
                 if all(each.settled for each in doubts):
                     return
             if sum(map(len, doubts)) >= max(_HOPELESS_ELEMENTS, 0.9 * before):
                 return
 
 
-def _weigh(doubts: Sequence["_Doubts"], reruns: Sequence[Array]) -> None:
+def _weigh(
+    doubts: Sequence["_Doubts"], reruns: Sequence[Array], strength: int | None = None
+) -> None:
     for each, rerun in zip(doubts, reruns, strict=True):
-        each.weigh(rerun)
+        each.weigh(rerun, strength)
 
 
 class _Output:
@@ -166,8 +181,6 @@ class _Doubts:
         # Where a narrower precision was asked for, its overflows are what the caller must hear of.
         self._finite_only = options.precision not in ("native", "float64")
         self._positions = np.concatenate(list(output.mismatches()))
-        # The first finite value that the reference gave, and the farthest from it since.
-        self._anchors = output.expected.reshape(-1)[self._positions]
         self._own_errors = np.zeros(len(self._positions))
 
     def __len__(self) -> int:
@@ -177,20 +190,24 @@ class _Doubts:
     def settled(self) -> bool:
         return len(self) <= self._output.max_mismatches
 
-    def weigh(self, rerun: Array) -> None:
-        actual, again = (each.reshape(-1)[self._positions] for each in (self._output.actual, rerun))
+    def weigh(self, rerun: Array, strength: int | None) -> None:
+        """`strength` is that of the rerun's nudges, if it had any."""
+        output = self._output
+        actual, expected, again = (
+            each.reshape(-1)[self._positions] for each in (output.actual, output.expected, rerun)
+        )
         with np.errstate(all="ignore"):
-            finite = np.isfinite(again)
-            anchors = np.where(finite & ~np.isfinite(self._anchors), again, self._anchors)
-            moved = np.where(finite, errors_between(again, anchors), 0)
+            moved = np.nan_to_num(errors_between(again, expected), posinf=0) / (strength or 1)
             own_errors = np.maximum(self._own_errors, moved)
-            allowed = self._output.tolerance.around(anchors) + OWN_ERROR_MULTIPLE * own_errors
-            errors = errors_between(actual, anchors)
-        remaining = (errors > allowed) | np.isinf(errors)
-        if not self._finite_only:
-            remaining &= errors_between(actual, again) > 0
-        self._positions = self._positions[remaining]
-        self._anchors, self._own_errors = anchors[remaining], own_errors[remaining]
+            allowed = output.tolerance.around(expected) + OWN_ERROR_MULTIPLE * own_errors
+            errors = errors_between(actual, expected)
+            explained = (errors <= allowed) & np.isfinite(errors)
+            # NaN and infinity have no distance, so there the rerun must give what the executor did.
+            same = errors_between(actual, again) <= output.tolerance.around(again)
+            explained |= same & np.isfinite(again) if self._finite_only else same
+            if strength:  # or show that rounding alone decides whether the value is finite
+                explained |= ~np.isfinite(expected) & np.isfinite(again) & np.isfinite(actual)
+        self._positions, self._own_errors = self._positions[~explained], own_errors[~explained]
 
     def close(self) -> None:
         excusable = np.ones(self._output.actual.size, bool)

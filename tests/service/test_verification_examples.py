@@ -1,0 +1,38 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.verifying import verified
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("[a-z]*.py"))
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem),
+]
+
+
+def call(path):
+    names = runpy.run_path(str(path))
+    return names[path.stem], *names["inputs"]()
+
+
+@pytest.mark.parametrize("precision", ["native", "float64", "float32", "bfloat16", "float16"])
+def test_no_example_raises_an_alarm(path, precision):
+    found = verified(*call(path), precision=precision)
+    assert found.passed, str(found)
+
+
+def test_one_wrong_element_of_any_example_is_caught(path):
+    def spoil(*outputs):
+        for output in outputs:
+            flat = output.reshape(-1)
+            middle = flat.size // 2
+            if output.dtype.kind in "biu":
+                flat[middle] ^= True
+            else:
+                flat[middle] += abs(flat).max() / 100 or 1
+
+    found = verified(*call(path), spoil=spoil)
+    assert [output.mismatches for output in found.outputs] == [1] * len(found.outputs)
