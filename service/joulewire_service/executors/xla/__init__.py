@@ -55,7 +55,7 @@ class XlaExecutor:
             jax.config.update("jax_compilation_cache_max_size", cache_bytes)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
         self._target = devices.choose(device)
-        self._sharding = jax.sharding.SingleDeviceSharding(self._target)
+        self._sharding = jax.sharding.make_single_device_sharding(self._target)
         self.device = devices.describe(self._target)
         self.precisions = devices.precisions(self._target)
         self_check.run(self, "float64" in self.precisions)
