@@ -1,0 +1,76 @@
+"""Small ONNX models written by hand, MiniLM from Hugging Face, and onnxruntime as their oracle."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from joulewire_tracer.onnx import Model
+from tests.support.execution import execute
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+SENTENCES = [
+    "The kettle takes three minutes to boil.",
+    "How much energy does one request use?",
+    "A heron stood in the shallows all morning, and caught nothing.",
+    "Yes.",
+    "Die Brücke über den Fluss ist seit März gesperrt.",
+    "Floating-point addition is not associative, so two correct programs may give different sums.",
+    "Trains to the coast leave every half hour from platform 4.",
+    "She tuned the cello, opened the window, and began with the slow movement.",
+]
+
+
+@cache
+def minilm_path():
+    """Downloads 90 MB the first time, so only slow tests may call it."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+
+
+def tokenise(sentences, length=None):
+    """MiniLM's inputs by name, padded to the longest sentence, or padded and cut to `length`."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.enable_padding(length=length)
+    tokenizer.enable_truncation(length or 512)
+    rows = tokenizer.encode_batch(list(sentences))
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {
+        name: np.array([getattr(row, field) for row in rows], np.int64)
+        for name, field in fields.items()
+    }
+
+
+def from_text(text, opset=18):
+    """The bytes of a model in onnx's text syntax, given without its header."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
+    return onnx.parser.parse_model(header + text).SerializeToString()
+
+
+def onnxruntime_outputs(model, inputs, *, optimised=False):
+    """What onnxruntime gives, by name, for a model's path or bytes and its inputs by name."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def imported_outputs(executor_name, model, inputs):
+    """What one of our executors gives, by name, for a `Model` or its bytes."""
+    model = model if isinstance(model, Model) else Model(model)
+    arrays = [np.asarray(inputs[port.name]) for port in model.inputs]
+    graph, constants = model.specialise(arrays)
+    outputs = execute(executor_name, graph, [*arrays, *constants])
+    return {port.name: output for port, output in zip(model.outputs, outputs, strict=True)}

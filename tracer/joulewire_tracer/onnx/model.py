@@ -1,0 +1,132 @@
+"""A parsed ONNX model, which gives a graph for each set of input types."""
+
+import sys
+from collections.abc import Sequence
+
+import onnx
+
+from joulewire_protocol.errors import InputError, LimitError, PayloadError, UnsupportedError
+from joulewire_protocol.graph import Captured, Graph, Input
+from joulewire_protocol.tensors import DTYPE_NAMES, Array, TensorType
+from joulewire_tracer.onnx.evaluation import Evaluator
+from joulewire_tracer.onnx.files import decode, external_tensors
+from joulewire_tracer.onnx.parsing import Limits, Parser
+from joulewire_tracer.onnx.ports import mismatches, port_blocker, port_of
+from joulewire_tracer.onnx.registry import MAX_FOLDED
+from joulewire_tracer.onnx.shaping import Shaping
+from joulewire_tracer.onnx.weights import Weights
+from joulewire_tracer.recording import ACTIVE, Trace
+from joulewire_tracer.values import Body, Value
+
+
+class Model:
+    """Takes untrusted bytes, and never opens a file that they name.
+
+    `blockers` are all the reasons why it cannot be run, and `shaping` the places of the inputs
+    whose values a graph depends on.
+    """
+
+    def __init__(
+        self,
+        data: bytes | memoryview,
+        *,
+        max_nodes: int = 1_000_000,
+        max_depth: int = 16,
+        memory_bytes: int = 2**62,
+    ) -> None:
+        self._limits = Limits(max_nodes, max_depth, memory_bytes)
+        self._weights = Weights(memory_bytes)
+        proto = decode(data)
+        try:
+            parser = Parser(self._weights, self._limits, proto.functions)
+            self._graph = parser.model(proto)
+            shaping = Shaping(self._graph)
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
+            raise PayloadError(f"the ONNX model is damaged: {error!s:.300}") from error
+        except MemoryError:
+            raise LimitError("the ONNX model's weights do not fit in memory") from None
+        inputs = [each for each in proto.graph.input if each.name not in self._graph.constants]
+        self.inputs = tuple(map(port_of, inputs))
+        self.outputs = tuple(map(port_of, proto.graph.output))
+        self.node_count = self._graph.node_count
+        self._decided = {
+            place: shaping.demands[port.name]
+            for place, port in enumerate(self.inputs)
+            if port.name in shaping.demands
+        }
+        self.shaping = frozenset(self._decided)
+        blockers = [
+            *(port_blocker("input", each) for each in inputs),
+            *(port_blocker("output", each) for each in proto.graph.output),
+            _file_blocker(proto),
+            *parser.blockers,
+            *shaping.blockers.values(),
+        ]
+        self.blockers = tuple(dict.fromkeys(filter(None, blockers)))
+
+    def signature(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        return f"({inputs}) -> ({outputs})"
+
+    def specialise(self, inputs: Sequence[Array]) -> tuple[Graph, Sequence[Array]]:
+        """The graph for these inputs' types and `shaping` values, and its constants."""
+        if self.blockers:
+            raise UnsupportedError(f"the model cannot be imported: {'; '.join(self.blockers)}")
+        recording = Trace(sys._getframe())
+        token = ACTIVE.set(recording)
+        try:
+            if problems := list(mismatches(self.inputs, inputs)):
+                raise InputError("; ".join(problems[:8]))
+            return self._record(recording, inputs)
+        except InputError as error:
+            raise InputError(f"{error}; the model's signature is {self.signature()}") from error
+        finally:
+            recording.close()
+            ACTIVE.reset(token)
+
+    def _record(self, recording: Trace, inputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
+        arguments = [Value(TensorType.of(array), recording.root) for array in inputs]
+        items: list[Value | Array] = list(arguments)
+        for place, user in self._decided.items():
+            if inputs[place].size > MAX_FOLDED:
+                raise UnsupportedError(
+                    f"the values of input {self.inputs[place].name!r:.80} decide the shape of "
+                    f"{user}, so it can have at most {MAX_FOLDED} elements"
+                )
+            items[place] = inputs[place].copy()
+        evaluator = Evaluator(self._weights, self._limits)
+        named = {port.name: item for port, item in zip(self.inputs, items, strict=True)}
+        outputs = [evaluator.value(each) for each in evaluator.outputs(self._graph, named)]
+        for port, output in zip(self.outputs, outputs, strict=True):
+            if port.dtype is not None and port.dtype != output.dtype:
+                raise UnsupportedError(
+                    f"the model declares the output {port}, but computes {output.type}; "
+                    "check it with onnx.checker"
+                )
+        body = Body(recording.root, arguments, outputs)
+        constants: dict[Captured, tuple[int, Array]] = {}
+        places = {}
+        for value in body.free:
+            assert value.array is not None
+            captured, array = self._weights.captured(value.array)
+            places[value] = constants.setdefault(captured, (len(constants), array))[0]
+        nodes, numbers = body.numbered(places)
+        declared = tuple(
+            Input(name=port.name[:1000], dtype=DTYPE_NAMES[value.dtype], shape=value.shape)
+            for port, value in zip(self.inputs, arguments, strict=True)
+        )
+        graph = Graph(
+            version=1, inputs=declared, constants=tuple(constants), nodes=nodes, outputs=numbers
+        )
+        return graph, [array for _, array in constants.values()]
+
+
+def _file_blocker(model: onnx.ModelProto) -> str | None:
+    names = [tensor.name for tensor in external_tensors(model)]
+    if not names:
+        return None
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return (
+        "weights are in another file, which the server never opens; jw.load and the command line "
+        f"fold them in (tensor {names[0]!r:.80}{others})"
+    )

@@ -1,0 +1,9 @@
+"""ONNX operators as NumPy functions. Importing this package fills the registry."""
+
+from joulewire_tracer.onnx.operators import (  # noqa: F401
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    shapes,
+)
