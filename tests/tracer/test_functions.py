@@ -87,6 +87,9 @@ CASES = [
     lambda v: np.piecewise(v, [v < -0.2, v > 0.5], [lambda x: -x, 3, np.exp]),
     lambda m, k: (np.unravel_index(m.argmax(), m.shape), np.ravel_multi_index((k, k), (4, 5), order="F")),
     lambda m, t: (np.apply_along_axis(lambda row: row[:2] * row.sum(), 0, m), np.apply_over_axes(np.sum, t, [0, 2])),
+    lambda m, k: (m[np.ix_(k, k)], [value * sum(index) for index, value in np.ndenumerate(m[:2, :2])]),
+    lambda m, v: (m[np.nonzero(m > 0)].sum(), m[np.where(v[:4] > 0)[0], :].mean(0), v[np.flatnonzero(v > 0)].min()),
+    lambda m, fortran: ((m.T * 2).ravel("K"), (fortran + 1).ravel("A"), (fortran + m).ravel("K"), -m.T[None]),
     # Reductions
     lambda u, b, h: (np.sum(u), b.sum(0), np.sum(h, (0, 1), "f4"), np.prod(u[:, :2], 1), np.sum([h[0, 0], 1])),
     lambda m, b: (m.sum(1, where=b, initial=2), np.max(m, 0, where=b, initial=-1), m.prod(keepdims=True)),

@@ -94,5 +94,7 @@ class Carry:
             if was == "number" and (form != was or dtype != before.dtype):
                 self.types[index], self.forms[index] = TensorType(dtype, value.shape), form
                 self.changed = True
+            elif form != "number":
+                self.forms[index] = form
             values.append(p.convert(value, dtype))
         return values

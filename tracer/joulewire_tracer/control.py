@@ -15,12 +15,13 @@ from joulewire_tracer import primitives as p
 from joulewire_tracer.blocks import emit_bodies, traced_body
 from joulewire_tracer.carries import Carry, leaves_of, mapped, matching, refilled
 from joulewire_tracer.numpy.array import fresh, is_traced, lift, result
+from joulewire_tracer.numpy.dispatch import call
 from joulewire_tracer.recording import ACTIVE
 from joulewire_tracer.values import Body, Value
 
 
 def _copied(nested: Any) -> Any:
-    return mapped(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, nested)
+    return mapped(lambda x: call(np.copy, (x,), {}) if isinstance(x, np.ndarray) else x, nested)
 
 
 def _next(old: Any, new: Any) -> Any:
@@ -121,7 +122,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `carry, y = f(carry, x)` for each row `x` of `xs`; gives the carry and the stacked `y`."""
+    """Runs `carry, y = f(carry, x)` on each row of `xs`; gives the carry and `y` stacked."""
     sequences = leaves_of(xs)
     lengths = {np.shape(each)[0] if np.ndim(each) else -1 for each in sequences}
     lengths |= set() if length is None else {operator.index(length)}

@@ -19,6 +19,6 @@ def _paths(tree: Tree, path: tuple[int | str, ...]) -> Iterator[tuple[tuple[int 
     if isinstance(tree, Leaf):
         yield path, tree
     elif isinstance(tree, Branch):
-        keys = map(str, tree.key_values()) if tree.keys else range(len(tree.items))
+        keys: list[int | str] = [*map(str, tree.key_values())] or [*range(len(tree.items))]
         for key, item in zip(keys, tree.items, strict=True):
             yield from _paths(item, (*path, key))

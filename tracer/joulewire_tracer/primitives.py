@@ -75,7 +75,7 @@ def reverse(operand: Value, axes: Sequence[int]) -> Value:
 
 
 def broadcast(operand: Value, shape: Shape, axes: Sequence[int] | None = None) -> Value:
-    """The operand repeated to fill `shape`. Its axes are the last ones, unless `axes` names them."""
+    """The operand repeated to fill `shape`. Its axes come last, unless `axes` names them."""
     if operand.shape == shape:
         return operand
     if operand.uniform is not None:

@@ -18,7 +18,7 @@ class Usage(NamedTuple):
 
     names: frozenset[str]
     called: frozenset[str]
-    subscripted: frozenset[str]
+    subscripted: frozenset[str]  # or asked to `.dot` or `.take`
     compared: frozenset[str]  # with `is`
     attributes: dict[int, tuple[str, bool]]  # by offset: the one loaded, and whether to be called
 
@@ -33,6 +33,7 @@ def usage_of(code: types.CodeType) -> Usage:
 
     calls = {start(step) for step in steps if step.opname.startswith("CALL")}
     subscripts = {start(s) for s in steps if s.opname == "BINARY_SUBSCR" or s.argrepr == "[]"}
+    subscripts |= {start(s) for s in steps if s.argval in ("dot", "take")}
     names, called, subscripted, compared = set(code.co_names), set(), set(), set()
     attributes = {}
     for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
@@ -45,11 +46,11 @@ def usage_of(code: types.CodeType) -> Usage:
         callee = start(step) in calls and not (
             following.opname in _ATTRIBUTE_LOADS and start(following) == start(step)
         )
-        if callee:
-            called.add(step.argval)
         if step.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
             offsets = range(step.offset, following.offset)
             attributes |= dict.fromkeys(offsets, (step.argval, callee))
+        elif callee:
+            called.add(step.argval)
     for inner in code.co_consts:
         if type(inner) is types.CodeType:
             for own, theirs in zip((names, called, subscripted, compared), usage_of(inner)):  # noqa: B905

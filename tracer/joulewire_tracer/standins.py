@@ -1,8 +1,8 @@
 """Shows the traced function a NumPy that accepts traced arrays everywhere.
 
-NumPy's dispatch never sees `np.zeros(n)`, `np.array([a, b])`, `max(a, b)` or `table[i]`. So while a
-trace runs, looking a function up on NumPy's modules gives a stand-in, but only to the user's code in
-the tracing thread. What that code has bound to names of its own (`from numpy import zeros`) is
+NumPy's dispatch never sees `np.zeros(n)`, `np.array([a, b])`, `max(a, b)` or `table[i]`. So while
+a trace runs, looking a function up on NumPy's modules gives a stand-in, but only to the user's code
+in the tracing thread. What that code has bound to names of its own (`from numpy import zeros`) is
 swapped for stand-ins that pass straight through in every other thread, and is then put back.
 """
 
@@ -18,13 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from joulewire_tracer.numpy.array import asarray, is_traced
+from joulewire_tracer.numpy.array import Table, asarray, is_traced
 from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, evaluate
 from joulewire_tracer.numpy.python import BUILTINS, concatenated
 from joulewire_tracer.reach import ABSENT, Reach, Slot, usage_of
 from joulewire_tracer.recording import ACTIVE, user_file
 
-_MODULES = (np, np.linalg, np.fft, np.random, np.lib.stride_tricks, math)
+_MODULES = (np, np.linalg, np.fft, np.lib.stride_tricks, math)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.concatenate))
 _GRIDS = tuple(map(type, (np.mgrid, np.ogrid, np.r_, np.c_)))
 
@@ -86,19 +86,8 @@ def _gathered(operand: Any) -> Any:
     return asarray(operand) if type(operand) in (list, tuple) and is_traced(operand) else operand
 
 
-class _Table(np.ndarray[Any, Any]):
-    """A view of a captured array that a traced index can read. What it yields is plain again."""
-
-    def __getitem__(self, key: Any) -> Any:
-        plain = self.view(np.ndarray)
-        return asarray(plain)[key] if is_traced(key) else plain[key]
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:  # type: ignore[override]
-        return array[()] if return_scalar else array
-
-
 def _replacement(value: Any, *, called: bool) -> Any:
-    """The stand-in for a value, or the value itself. A type or a ufunc gets one only to be called."""
+    """The stand-in for a value, or the value itself. Types and ufuncs get one only as callees."""
     kind = type(value)
     if kind is functools.partial:
         return StandIn(value) if type(_replacement(value.func, called=False)) is StandIn else value
@@ -146,7 +135,7 @@ class _Swaps:
     def swap(self, slot: Slot, *, subscripted: bool) -> None:
         original = slot.get()
         if type(original) is np.ndarray:
-            replacement = original.view(_Table) if subscripted else original
+            replacement = original.view(Table) if subscripted else original
         elif original is ABSENT:
             builtin = vars(builtins).get(slot.key) if slot.called else None
             replacement = _replacement(builtin, called=slot.called)

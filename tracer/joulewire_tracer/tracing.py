@@ -76,9 +76,9 @@ class _Arguments:
             if [(key, id(item)) for key, item in now] != list(
                 zip(keys, map(id, items), strict=True)
             ):
-                raise TraceError(
-                    f"the function adds, removes or replaces items of its argument {name}; write "
-                    "into the arrays themselves (`a[...] = b`), or return a new container"
+                raise refuse(
+                    f"the function adds, removes or replaces items of its argument {name}",
+                    "write into the arrays themselves (`a[...] = b`), or return a new container",
                 )
             trees = [describe_item() for _, describe_item in pairs]
             return branch(example, trees, ordered=getattr(made, "ordered", False) is True)
@@ -105,7 +105,7 @@ class _Arguments:
         )
         # Memory order decides whether a reshape is a view, and what order="K" means.
         if isinstance(example, np.ndarray) and example.flags.fnc:
-            array = ordered(value, memory_order(example.strides))
+            array = ordered(value, memory_order(example.shape, example.strides))
         else:
             array = fresh(value)
         self.arrays.append((array, Traced(array.storage, array.layout), array.storage.value))
@@ -115,15 +115,16 @@ class _Arguments:
         finals = {}
         for index, (given, whole, first) in enumerate(self.arrays):
             if given.shape != whole.shape:
-                raise TraceError(
-                    f"the function sets the shape of its argument {self.inputs[index].name}; "
-                    "use `a = a.reshape(...)`, which shares its memory"
+                raise refuse(
+                    f"the function sets the shape of its argument {self.inputs[index].name}",
+                    "use `a = a.reshape(...)`, which shares its memory",
                 )
             if whole.storage.value is not first:
                 if index in self.trace.aliased:
-                    raise TraceError(
+                    raise refuse(
                         f"the function writes into its argument {self.inputs[index].name}, and "
-                        "also reads that memory as a global or captured array; pass a copy"
+                        "also reads that memory as a global or captured array",
+                        "pass a copy",
                     )
                 finals[index] = whole.read()
         return finals
@@ -140,6 +141,14 @@ def _parameter_names(function: Any, count: int) -> Iterator[str]:
         except (TypeError, ValueError):
             pass
     return (names[i] if i < len(names) else f"argument{i}" for i in range(count))
+
+
+def _definition(function: Any) -> str | None:
+    """The function's first line, to blame for what shows only once it has returned."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None)
+    name = code and user_file(code.co_filename, function.__globals__)
+    return f"{name}:{code.co_firstlineno}" if code and name else None
 
 
 def _program(arguments: _Arguments, trees: list[Callable[[], Tree]], returned: Any) -> Program:
@@ -225,6 +234,7 @@ def trace(fn: Callable[..., Any], *examples: Any) -> Program:
             returned = function(*[twin for twin, _ in twins])
         if recording.refusal is not None:
             raise recording.refusal
+        recording.label = _definition(fn)
         return _program(arguments, [described for _, described in twins], returned)
     except Exception as error:
         explained = _explained(error, recording)

@@ -93,7 +93,7 @@ def _infer(primitive: Any, attributes: Any, types: tuple[TensorType, ...]) -> Se
 
 
 def emit(primitive: Any, operands: Sequence[Value], **attributes: Any) -> list[Value]:
-    """Records one node, such as `emit(Sort, [x], op="sort", dimension=0)`, and gives its results."""
+    """Records one node, as in `emit(Sort, [x], op="sort", dimension=0)`, and gives its results."""
     types = _infer(primitive, tuple(attributes.items()), tuple([each.type for each in operands]))
     return record(primitive, attributes, operands, types, checks=primitive is Check)
 

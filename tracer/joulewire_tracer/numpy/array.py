@@ -13,11 +13,11 @@ from joulewire_tracer import primitives as p
 from joulewire_tracer.constants import capture
 from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.layout import Layout, dense
-from joulewire_tracer.numpy.storage import Storage
+from joulewire_tracer.numpy.storage import Lens, Storage
 from joulewire_tracer.recording import current, dynamic_shape, leaked, refuse, unsupported
 from joulewire_tracer.values import Value, constant
 
-# What eager code would hold: an ndarray, a NumPy scalar, or a Python number (which promotes weakly).
+# What eager code would hold: an ndarray, a NumPy scalar, or a (weakly promoting) Python number.
 Form: TypeAlias = Literal["array", "scalar", "number"]
 PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 
@@ -50,6 +50,22 @@ class Traced:
     @property
     def size(self) -> int:
         return prod(self.layout.shape)
+
+    @property
+    def placed(self) -> Layout:
+        """The layout that NumPy's array would have, which decides between a view and a copy."""
+        storage, layout = self.storage, self.layout
+        if type(storage) is not Lens or 0 in storage.shape:
+            return layout
+        strides = []
+        for stride in layout.strides:
+            left, total = abs(stride), 0
+            for size, step, pitch in zip(*dense(storage.shape)[:2], storage.pitches, strict=True):
+                if size > 1:
+                    count, left = divmod(left, step)
+                    total += count * pitch
+            strides.append(total if stride > 0 else -total)
+        return Layout(layout.shape, tuple(strides))
 
     if TYPE_CHECKING:
         shape: Shape
@@ -100,6 +116,10 @@ class Traced:
             self.memo = (storage.read(), layout, value) if 0 not in layout.strides else None
 
 
+def through(lens: Lens) -> Any:
+    return Traced(lens, dense(lens.shape), writeable=lens.parent.writeable)
+
+
 def fresh(value: Value, form: Form = "array") -> Any:
     """A new array that holds `value`."""
     storage = Storage(value.dtype, value.shape, current().scope, value)
@@ -132,7 +152,7 @@ def is_traced(thing: Any) -> bool:
 
 
 class Deferred(NDArrayOperatorsMixin):
-    """An array whose shape depends on values. It is refused when it is used, not when it is made."""
+    """An array whose shape depends on values. It is refused when it is used, not when made."""
 
     def __init__(self, what: str, rewrite: str, source: str | None = None) -> None:
         self.what, self.rewrite, self.source = what, rewrite, source or current().source()
@@ -212,6 +232,22 @@ def asarray(thing: Any) -> Any:
     return Traced(storage, dense(array.shape), writeable=False)
 
 
+class Table(np.ndarray[Any, Any]):
+    """A view of a captured array, with the few methods that NumPy does not dispatch."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return (asarray(self) if is_traced(key) else self.view(np.ndarray))[key]
+
+    def dot(self, *args: Any, **kwargs: Any) -> Any:
+        return np.dot(self.view(np.ndarray), *args, **kwargs)
+
+    def take(self, *args: Any, **kwargs: Any) -> Any:
+        return (asarray(self) if is_traced(args) else self.view(np.ndarray)).take(*args, **kwargs)
+
+    def __array_wrap__(self, array: Any, context: Any = None, scalar: bool = False) -> Any:
+        return array[()] if scalar else array
+
+
 def filled(shape: Shape, fill: Any, order: Sequence[int]) -> Any:
     """A concrete array of one scalar, with its axes in memory in `order`."""
     stored = tuple([shape[axis] for axis in order])
@@ -223,8 +259,11 @@ def filled(shape: Shape, fill: Any, order: Sequence[int]) -> Any:
     )
 
 
-def memory_order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+def memory_order(shape: Shape, strides: Sequence[int]) -> list[int]:
+    """The axes from the slowest to the fastest. Those of size 1 keep their places."""
+    moving = [axis for axis, size in enumerate(shape) if size > 1]
+    ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return [next(ranked) if axis in moving else axis for axis in range(len(shape))]
 
 
 def fit(value: Value, shape: Shape) -> Value:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from joulewire_tracer.numpy.array import asarray
+from joulewire_tracer.numpy.array import asarray, is_traced
 from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, implements
 from joulewire_tracer.numpy.ufuncs import specimen
 
 _NUMPY = """
     append apply_over_axes array_split atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
     cross diag diagflat diff dsplit dstack expand_dims fill_diagonal fix flip fliplr flipud
-    hsplit hstack insert iscomplex isneginf isposinf isreal kron matrix_transpose meshgrid moveaxis
+    hsplit hstack insert ix_ iscomplex isneginf isposinf isreal kron matrix_transpose meshgrid moveaxis
     outer polyadd polyder polysub polyval ptp put_along_axis resize roll rollaxis rot90 sinc split
     stack take_along_axis tile trapezoid unstack unwrap vander vsplit vstack angle ediff1d
     apply_along_axis logspace
@@ -72,10 +72,19 @@ class _Converter:
         return array
 
 
+def _broadcast(*args: Any) -> Any:
+    if not is_traced(args):
+        return np.broadcast(*args)
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return types.SimpleNamespace(shape=shape, ndim=len(shape))
+
+
 def _translated(value: Any) -> Any:
     kind = type(value)
     if kind is types.ModuleType or issubclass(kind, types.ModuleType):
         return _Namespace(value) if value.__name__.startswith("numpy") else value
+    if value is np.broadcast:
+        return _broadcast
     if kind not in (types.FunctionType, types.BuiltinFunctionType, _DISPATCHER):
         return value
     if value in IMPLEMENTATIONS or kind is _DISPATCHER or value is np.arange:

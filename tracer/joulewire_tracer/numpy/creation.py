@@ -130,7 +130,7 @@ def array(
     dtype = dtype if dtype is None else supported(dtype)
     if type(object) is Traced and object.form == "array":
         made, dtype = object, object.dtype if dtype is None else dtype
-        laid_out = {"C": made.layout.contiguous, "F": views.is_fortran(made)}.get(order, True)
+        laid_out = {"C": made.placed.contiguous, "F": views.is_fortran(made)}.get(order, True)
         if copy is False and not (laid_out and dtype == made.dtype):
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         if copy or not laid_out or dtype != made.dtype:

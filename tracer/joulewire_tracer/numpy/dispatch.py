@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from joulewire_protocol.tensors import DTYPE_NAMES, Array
-from joulewire_tracer.numpy.array import Deferred, Traced, is_traced, memory_order
+from joulewire_tracer.numpy.array import Deferred, Table, Traced, is_traced, memory_order
 from joulewire_tracer.numpy.layout import Layout, dense
 from joulewire_tracer.numpy.storage import Storage
 from joulewire_tracer.recording import ACTIVE, dynamic_shape, unsupported
@@ -21,7 +21,7 @@ _NOT_GIVEN = np._NoValue  # type: ignore[attr-defined]
 _MASK_INSTEAD = "keep the full shape with a mask: np.where(mask, x, 0), or a reduction's `where=`"
 _SORT_INSTEAD = "use np.sort and compare neighbours, or np.histogram with fixed bins"
 DYNAMIC: dict[str, str] = {
-    **dict.fromkeys(["flatnonzero", "argwhere", "extract", "trim_zeros"], _MASK_INSTEAD),
+    **dict.fromkeys(["argwhere", "extract", "trim_zeros"], _MASK_INSTEAD),
     **dict.fromkeys(
         ["unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"], _SORT_INSTEAD
     ),
@@ -115,6 +115,8 @@ class _Concrete:
             return self.ours[-1][1]
         if kind is tuple or kind is list:
             return kind([self.unwrap(item) for item in thing])
+        if kind is Table:
+            thing = thing.view(np.ndarray)
         if hasattr(kind, "__array__") and not issubclass(kind, np.generic):
             self.theirs.append(thing)
         return thing
@@ -143,7 +145,11 @@ class _Concrete:
         made_here = owner.flags.owndata and not any(
             np.may_share_memory(array, each) for each in self.theirs
         )
-        buffer = array if array.flags.c_contiguous else array.transpose(memory_order(array.strides))
+        buffer = (
+            array
+            if array.flags.c_contiguous
+            else array.transpose(memory_order(array.shape, array.strides))
+        )
         if not buffer.flags.c_contiguous:
             if not (made_here and array.flags.writeable):
                 return array

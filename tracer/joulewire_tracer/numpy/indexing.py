@@ -8,8 +8,17 @@ from joulewire_protocol.graph import DynamicSlice, DynamicUpdateSlice
 from joulewire_protocol.tensors import Shape
 from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy import layout as layouts
-from joulewire_tracer.numpy.array import Traced, asarray, fit, fresh, is_traced, lift, result
-from joulewire_tracer.numpy.layout import Layout, dense
+from joulewire_tracer.numpy.array import (
+    Traced,
+    asarray,
+    fit,
+    fresh,
+    is_traced,
+    lift,
+    result,
+    through,
+)
+from joulewire_tracer.numpy.layout import Layout
 from joulewire_tracer.numpy.selection import Selection, with_masks
 from joulewire_tracer.numpy.storage import Lens
 from joulewire_tracer.numpy.windows import traced_window
@@ -154,8 +163,9 @@ def _windowed(array: Traced, entries: list[Any], advanced: bool) -> tuple[Traced
         array,
         lambda whole: emit(DynamicSlice, (whole, *corner), sizes=tuple(sizes))[0],
         lambda whole, part: emit(DynamicUpdateSlice, (whole, part, *corner))[0],
+        array.placed.strides,
     )
-    return Traced(lens, dense(lens.shape), writeable=array.writeable), static
+    return through(lens), static
 
 
 def _basic(layout: Layout, entries: list[Any]) -> tuple[Layout, list[tuple[Any, int, int]]]:

@@ -20,9 +20,8 @@ _LIKE_FUNCTIONS = """
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
 _NEEDS_NUMBER = (
-    "Python needs the value of a traced number",
-    "keep it a NumPy value (np.sqrt for math.sqrt, x.astype(int) for int(x)); for a shape or a "
-    "count pass a plain int, or loop with jw.fori_loop; and index a list through np.array(...)",
+    "a traced number is stored in a plain NumPy array, or handed to code that needs its value",
+    "wrap the plain array in np.array(...) inside the function, or use a NumPy function",
 )
 _CONVERSIONS: dict[str, tuple[Callable[..., Any], str, str]] = {
     "__bool__": (
@@ -54,7 +53,10 @@ def _index(self: Traced) -> int:
         return operator.index(self.known())
     if self.ndim or self.dtype.kind not in "iu":
         raise TypeError("only integer scalar arrays can be converted to a scalar index")
-    raise refuse("a shape, a range or a Python index depends on a traced value", _NEEDS_NUMBER[1])
+    raise refuse(
+        "a shape, a count or an index into a list depends on a traced value",
+        "pass a size as a plain int, loop with jw.fori_loop, and index np.array(...) of a list",
+    )
 
 
 def _array(self: Traced, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -222,7 +224,7 @@ class _Flags(SimpleNamespace):
     """`array.flags`. Only `writeable` can be set."""
 
     def __init__(self, array: Traced) -> None:
-        c, f = array.layout.contiguous, views.is_fortran(array)
+        c, f = array.placed.contiguous, views.is_fortran(array)
         vars(self).update(array=array, c_contiguous=c, contiguous=c, f_contiguous=f, aligned=True)
         vars(self).update(fnc=f and not c, forc=f or c, writeable=array.writeable)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy import ufuncs
-from joulewire_tracer.numpy.array import Deferred, Traced, fresh, is_traced, lift
+from joulewire_tracer.numpy.array import Deferred, Table, Traced, fresh, is_traced, lift
 from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, evaluate, invoke
 from joulewire_tracer.numpy.reductions import METHODS
 
@@ -45,6 +45,11 @@ def _on_numbers(ufunc: Any, operands: tuple[Any, ...]) -> Any:
     return outcome
 
 
+def _repeats(sequence: Any, count: Any) -> bool:
+    """Whether `sequence * count` is Python's repetition, and not a product."""
+    return type(sequence) in (list, tuple) and count.form != "array" and count.dtype.kind in "iu"
+
+
 def _operate(ufunc: Any, *operands: Any) -> Any:
     for each in operands:
         kind = type(each)
@@ -55,6 +60,8 @@ def _operate(ufunc: Any, *operands: Any) -> Any:
             return NotImplemented
     if not is_traced(operands):
         return evaluate(ufunc, operands, {})
+    if ufunc is np.multiply and any(map(_repeats, operands, operands[::-1])):
+        return NotImplemented
     if ufunc is np.matmul:
         return call(ufunc, operands, {})
     if all(map(_is_number, operands)):
@@ -115,7 +122,7 @@ def array_ufunc(self: Traced, ufunc: Any, method: str, *inputs: Any, **kwargs: A
             return each.__array_ufunc__(ufunc, method, *inputs, **kwargs)
     if (
         "out" in kwargs
-        and type(kwargs["out"][0]) is np.ndarray
+        and type(kwargs["out"][0]) in (np.ndarray, Table)
         and _references_to_target(kwargs) == _PRIVATE_REFERENCES
         and _rebinds_private_array(kwargs)
     ):

@@ -1,4 +1,4 @@
-"""A ufunc's `reduce`, `accumulate`, `outer` and `at`, and the reductions that are named after them."""
+"""A ufunc's `reduce`, `accumulate`, `outer` and `at`, and the reductions built on them."""
 
 import functools
 from math import prod

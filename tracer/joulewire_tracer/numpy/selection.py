@@ -36,6 +36,11 @@ def nonzero(a: Any) -> tuple[Positions, ...]:
     return tuple(Positions(mask, axis) for axis in range(mask.ndim))
 
 
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Positions:
+    return nonzero(np.ravel(a))[0]
+
+
 def with_masks(key: tuple[Any, ...]) -> tuple[Any, ...]:
     """`key`, with a whole run of one mask's positions turned back into the mask."""
     for place, first in enumerate(key):
@@ -48,7 +53,7 @@ def with_masks(key: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Selection(Deferred):
-    """The elements of `full` that `mask` picks along `axis`, where the mask's axes lie flattened."""
+    """The elements of `full` that `mask` picks along `axis`, into which its axes are merged."""
 
     def __init__(self, full: Value, mask: Value, axis: int, source: str | None) -> None:
         super().__init__("what this mask selects", _REWRITE, source)

@@ -85,14 +85,20 @@ class Lens(Storage):
     """A view that strides cannot describe, such as a row at a traced index or a real part.
 
     `get` derives it from its parent's value, and `put` gives the parent's value after a write.
+    `pitches` are the strides, in elements, that NumPy's view would have.
     """
 
-    __slots__ = ("get", "parent", "put", "seen")
+    __slots__ = ("get", "parent", "pitches", "put", "seen")
 
     def __init__(
-        self, parent: Any, get: Callable[[Value], Value], put: Callable[[Value, Value], Value]
+        self,
+        parent: Any,
+        get: Callable[[Value], Value],
+        put: Callable[[Value, Value], Value],
+        pitches: Shape,
     ) -> None:
-        self.parent, self.get, self.put = parent, get, put
+        self.parent = parent.viewed(parent.layout)  # which setting the parent's shape leaves alone
+        self.get, self.put, self.pitches = get, put, pitches
         self.seen = parent.read()
         value = get(self.seen)
         super().__init__(value.dtype, value.shape, parent.storage.scope, value)

@@ -16,11 +16,14 @@ from joulewire_tracer.numpy.array import (
     destination,
     is_traced,
     lift,
+    memory_order,
+    ordered,
     plain,
     result,
     supported,
 )
 from joulewire_tracer.numpy.elementwise import RULES, Rule
+from joulewire_tracer.numpy.layout import dense
 from joulewire_tracer.numpy.special import SPECIAL_RULES
 from joulewire_tracer.recording import unsupported
 from joulewire_tracer.values import Value, constant
@@ -130,6 +133,18 @@ def _compare_integers(ufunc: np.ufunc, operands: list[Any], shape: Shape) -> Val
     return p.select(values[signed] < 0, compare(*((0, 1), (1, 0))[signed]), outcome)
 
 
+def _laid_out(value: Value, operands: list[Any]) -> Any:
+    """A result, which NumPy stores in its operands' order of axes if they agree on one."""
+    orders = set()
+    for each in operands:
+        if type(each) in (Traced, np.ndarray) and sum(size > 1 for size in each.shape) > 1:
+            strides = each.placed.strides if type(each) is Traced else each.strides
+            if each.shape != value.shape or 0 in strides or strides is dense(each.shape).strides:
+                return result(value)
+            orders.add(tuple(memory_order(each.shape, strides)))
+    return ordered(value, orders.pop()) if len(orders) == 1 else result(value)
+
+
 def apply(
     ufunc: np.ufunc,
     *inputs: Any,
@@ -168,7 +183,7 @@ def apply(
             value = p.select(mask(where, shape), value, 0 if target is None else target.read())
         if target is not None:
             target.write(value)
-        outcomes.append(result(value) if target is None else target)
+        outcomes.append(_laid_out(value, operands) if target is None else target)
     return outcomes[0] if len(outcomes) == 1 else tuple(outcomes)
 
 

@@ -10,9 +10,18 @@ from numpy.lib.stride_tricks import as_strided as numpy_as_strided
 
 from joulewire_protocol.tensors import Dtype, Shape, kind_of, real_dtype
 from joulewire_tracer import primitives as p
-from joulewire_tracer.numpy.array import Traced, asarray, fresh, lift, supported, zeros
+from joulewire_tracer.numpy.array import (
+    Traced,
+    asarray,
+    fresh,
+    lift,
+    memory_order,
+    supported,
+    through,
+    zeros,
+)
 from joulewire_tracer.numpy.dispatch import implements
-from joulewire_tracer.numpy.layout import Layout, dense
+from joulewire_tracer.numpy.layout import Layout
 from joulewire_tracer.numpy.storage import Lens
 from joulewire_tracer.recording import unsupported
 from joulewire_tracer.values import Value, constant
@@ -23,7 +32,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 def is_fortran(array: Traced) -> bool:
-    return array.layout.permuted(reversed(range(array.ndim))).contiguous
+    return array.placed.permuted(reversed(range(array.ndim))).contiguous
 
 
 def axis_order(array: Traced, order: Any) -> list[int]:
@@ -32,14 +41,14 @@ def axis_order(array: Traced, order: Any) -> list[int]:
     order = "C" if order is None else str(order).upper()
     if order not in ("C", "F", "A", "K"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
-    if order == "C" or (order != "F" and array.layout.contiguous):
+    if order == "C" or (order != "F" and array.placed.contiguous):
         return axes
     if order == "F" or is_fortran(array):
         return axes[::-1]
-    strides = array.layout.strides
+    strides = array.placed.strides
     if order == "A" or 0 in strides:
         return axes
-    return sorted(axes, key=lambda axis: -abs(strides[axis]))
+    return memory_order(array.shape, strides)
 
 
 def _keeping_form(a: Any, outcome: Any) -> Any:
@@ -85,10 +94,23 @@ def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -
         raise ValueError("order 'K' is not permitted for reshaping")
     if order in ("F", "f") or axis_order(array, order) != list(range(array.ndim)):
         return transpose(reshape(transpose(array), shape[::-1], copy=copy))
-    layout = None if copy else array.layout.reshaped(shape)
-    if layout is None and copy is False:
-        raise ValueError("Unable to avoid creating a copy while reshaping.")
-    outcome = fresh(p.reshape(array.read(), shape)) if layout is None else array.viewed(layout)
+    placed = None if copy else array.placed.reshaped(shape)
+    if placed is None:
+        if copy is False:
+            raise ValueError("Unable to avoid creating a copy while reshaping.")
+        outcome = fresh(p.reshape(array.read(), shape))
+    elif layout := array.layout.reshaped(shape):
+        outcome = array.viewed(layout)
+    else:
+        before = array.shape
+        outcome = through(
+            Lens(
+                array,
+                lambda old: p.reshape(old, shape),
+                lambda _, new: p.reshape(new, before),
+                placed.strides,
+            )
+        )
     return _keeping_form(a, outcome)
 
 
@@ -96,7 +118,7 @@ def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -
 def ravel(a: Any, order: Any = "C") -> Any:
     a = asarray(a)
     a = transpose(a, axis_order(a, order))
-    return reshape(a, a.size, copy=None if a.layout.contiguous else True)
+    return reshape(a, a.size, copy=None if a.placed.contiguous else True)
 
 
 @implements(np.squeeze)
@@ -165,10 +187,6 @@ def as_strided(
     return x.viewed(layout, writeable=writeable)
 
 
-def _through(lens: Lens, array: Traced) -> Any:
-    return Traced(lens, dense(lens.shape), writeable=array.writeable)
-
-
 def part(array: Traced, name: Any) -> Any:
     """The real or imaginary part of a complex array, as a view."""
 
@@ -178,7 +196,8 @@ def part(array: Traced, name: Any) -> Any:
 
     if array.form != "array":
         return fresh(p.unary(name, array.read()), array.form)
-    return _through(Lens(array, lambda whole: p.unary(name, whole), put), array)
+    pitches = tuple(2 * stride for stride in array.placed.strides)
+    return through(Lens(array, lambda whole: p.unary(name, whole), put, pitches))
 
 
 @implements(np.real)
@@ -253,5 +272,9 @@ def view(array: Traced, dtype: Any = None) -> Any:
         return fresh(_reread(lift(array), dtype), "scalar")
     if dtype == own:
         return array.viewed(array.layout)
-    lens = Lens(array, lambda whole: _reread(whole, dtype), lambda _, new: _reread(new, own))
-    return _through(lens, array)
+    pitches = array.placed.strides
+    if dtype.itemsize != own.itemsize:
+        pitches = (*(stride * own.itemsize // dtype.itemsize for stride in pitches[:-1]), 1)
+    return through(
+        Lens(array, lambda old: _reread(old, dtype), lambda _, new: _reread(new, own), pitches)
+    )
