@@ -34,12 +34,12 @@ def minilm_path():
 def tokenise(sentences, length=None):
     """MiniLM's inputs by name, padded to the longest sentence, or padded and cut to `length`."""
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.enable_padding(length=length)
-    tokenizer.enable_truncation(length or 512)
-    rows = tokenizer.encode_batch(list(sentences))
+    tokenizer.padding = Padding(length=length)
+    tokenizer.truncation = Truncation(max_length=length or 512)
+    rows = tokenizer.compile().encode_batch(list(sentences))
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     return {
         name: np.array([getattr(row, field) for row in rows], np.int64)

@@ -3,7 +3,15 @@
 from joulewire_tracer.onnx.operators import (  # noqa: F401
     elementwise,
     indexing,
+    normalisation,
     products,
+    quantisation,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    sequences,
     shapes,
+    signals,
+    windows,
 )

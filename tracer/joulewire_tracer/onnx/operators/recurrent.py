@@ -1,0 +1,204 @@
+"""RNN, GRU and LSTM, each as one product with all the inputs and then a scan over the steps."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from joulewire_protocol.errors import UnsupportedError
+from joulewire_tracer.control import scan
+from joulewire_tracer.onnx.operators import elementwise
+from joulewire_tracer.onnx.operators.common import arange
+from joulewire_tracer.onnx.registry import Tensor, operator
+
+_Direction = Literal["forward", "reverse", "bidirectional"]
+_Activation = Callable[[Any], Any]
+# Takes the direction's number, its activations, one step's projected input and the states.
+_Cell = Callable[[int, list[_Activation], Any, list[Any]], list[Any]]
+
+# Each with the parameters that it takes from `activation_alpha` and `activation_beta`.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    "relu": (elementwise.relu, ()),
+    "tanh": (np.tanh, ()),
+    "sigmoid": (elementwise.sigmoid, ()),
+    "softplus": (elementwise.softplus, ()),
+    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "elu": (elementwise.elu, ("alpha",)),
+    "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
+    "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
+    "hardsigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
+    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
+    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * np.tanh(beta * x), ("alpha", "beta")),
+}
+
+
+def _activations(names: list[str], alphas: Any, betas: Any) -> list[_Activation]:
+    unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
+    functions: list[_Activation] = []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"there is no activation {name!r:.80}")
+        function, parameters = _ACTIVATIONS[name.lower()]
+        given = {each: unused[each].pop(0) for each in parameters if unused[each]}
+        functions.append(functools.partial(function, **given))
+    return functions
+
+
+def _clipped(x: Any, limit: float | None) -> Any:
+    return x if limit is None else np.clip(x, -limit, limit)
+
+
+def _bias(b: Any) -> Any:
+    return None if b is None else b.reshape(len(b), 2, -1).sum(1)
+
+
+def _unfolded(
+    cell: _Cell,
+    x: Any,
+    w: Any,
+    hidden_size: int,
+    bias: Any,
+    lengths: Any,
+    initial: list[Any],
+    functions: list[_Activation],
+    direction: _Direction,
+    layout: int,
+) -> tuple[Any, ...]:
+    """Every step's output, and then each last state."""
+    if layout:
+        x, *initial = (each if each is None else np.swapaxes(each, 0, 1) for each in (x, *initial))
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    zeros = np.zeros_like(x, shape=(len(backwards), x.shape[1], hidden_size))
+    count = len(functions) // len(backwards)
+    valid = None if lengths is None else (arange(len(x))[:, None] < lengths)[..., None]
+
+    def one_way(way: int, backward: bool) -> list[Any]:
+        def step(states: list[Any], row: Any) -> tuple[list[Any], Any]:
+            projected, counts = row
+            new = cell(way, functions[way * count : (way + 1) * count], projected, states)
+            if counts is None:
+                return new, new[0]
+            kept = [np.where(counts, *pair) for pair in zip(new, states, strict=True)]
+            return kept, np.where(counts, new[0], 0)
+
+        projected = x @ w[way].T if bias is None else x @ w[way].T + bias[way]
+        first = [(zeros if each is None else each)[way] for each in initial]
+        last, outputs = scan(step, first, (projected, valid), reverse=backward)
+        if lengths is not None:
+            last = [np.where(lengths[:, None] > 0, each, 0) for each in last]
+        return [outputs, *last]
+
+    outputs, *states = zip(*map(one_way, range(len(backwards)), backwards), strict=True)
+    y = np.stack(outputs, 1)
+    return y.transpose(2, 0, 1, 3) if layout else y, *(np.stack(each, layout) for each in states)
+
+
+@operator("RNN", wide=True, folds=False)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor = None,
+    lengths: Tensor = None,
+    initial_h: Tensor = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    layout: Literal[0, 1] = 0,
+) -> Any:
+    def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
+        return [functions[0](_clipped(projected + states[0] @ r[way].T, clip))]
+
+    chosen = _activations(activations or ["Tanh"] * len(w), activation_alpha, activation_beta)
+    return _unfolded(
+        cell, x, w, r.shape[2], _bias(b), lengths, [initial_h], chosen, direction, layout
+    )
+
+
+@operator("GRU", wide=True, folds=False)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor = None,
+    lengths: Tensor = None,
+    initial_h: Tensor = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> Any:
+    size = r.shape[2]
+
+    def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
+        (f, g), (h,) = functions, states
+
+        def recurrence(state: Any, start: int, end: int) -> Any:
+            product = state @ r[way, start:end].T
+            return product if b is None else product + b[way, 3 * size + start : 3 * size + end]
+
+        gates = f(_clipped(projected[:, : 2 * size] + recurrence(h, 0, 2 * size), clip))
+        update, reset = gates[:, :size], gates[:, size:]
+        if linear_before_reset:
+            past = reset * recurrence(h, 2 * size, 3 * size)
+        else:
+            past = recurrence(reset * h, 2 * size, 3 * size)
+        return [(1 - update) * g(_clipped(projected[:, 2 * size :] + past, clip)) + update * h]
+
+    names = activations or ["Sigmoid", "Tanh"] * len(w)
+    chosen = _activations(names, activation_alpha, activation_beta)
+    bias = None if b is None else b[:, : 3 * size]
+    return _unfolded(cell, x, w, size, bias, lengths, [initial_h], chosen, direction, layout)
+
+
+@operator("LSTM", wide=True, folds=False)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor = None,
+    lengths: Tensor = None,
+    initial_h: Tensor = None,
+    initial_c: Tensor = None,
+    peepholes: Tensor = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    layout: Literal[0, 1] = 0,
+) -> Any:
+    size = r.shape[2]
+
+    def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
+        (f, g, squash), (h, c) = functions, states
+        sums = (projected + h @ r[way].T).reshape(len(h), 4, size)
+
+        def gate(place: int, memory: Any) -> Any:
+            total = sums[:, place]
+            if peepholes is not None:
+                total = total + peepholes[way].reshape(3, size)[place] * memory
+            return f(_clipped(total, clip))
+
+        admitted = gate(0, c)
+        retained = 1 - admitted if input_forget else gate(2, c)
+        c = retained * c + admitted * g(_clipped(sums[:, 3], clip))
+        return [gate(1, c) * squash(c), c]
+
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
+    chosen = _activations(names, activation_alpha, activation_beta)
+    states = [initial_h, initial_c]
+    return _unfolded(cell, x, w, size, _bias(b), lengths, states, chosen, direction, layout)
