@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from typing import Any, Self, cast
 
 from joulewire._core import Core
 from joulewire._exchange import Steps, Value
+from joulewire._mapping import AsyncResults, Results
 from joulewire._resident import ResidentTensor
 from joulewire._results import Result
 from joulewire._targets import Runnable
@@ -67,6 +69,23 @@ class Client:
                 keep=keep,
             )
         )
+
+    def map(
+        self,
+        program: Runnable,
+        inputs: Iterable[Any],
+        *,
+        in_flight: int | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Results:
+        """Run a program on each item of `inputs`, and yield the results in order.
+
+        An item is a tuple of arguments, or the only one. `options` are `run`'s, but for `out`.
+        At most `in_flight` runs are under way, by default twice the server's workers. The iterator
+        totals their energy in `.joules`, and `progress` shows a bar.
+        """
+        return Results(self._core, self._drive, program, inputs, in_flight, progress, options)
 
     def profile(
         self,
@@ -166,6 +185,17 @@ class AsyncClient:
                 keep=keep,
             )
         )
+
+    def map(
+        self,
+        program: Runnable,
+        inputs: Iterable[Any],
+        *,
+        in_flight: int | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> AsyncResults:
+        return AsyncResults(self._core, self._drive, program, inputs, in_flight, progress, options)
 
     async def profile(
         self,

@@ -1,7 +1,6 @@
 """Every call of the SDK, written once as steps that do no I/O themselves."""
 
 import json
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
@@ -54,7 +53,7 @@ class Core:
         target, reply = yield from self._call("execute", program, inputs, options, out)
         outputs, report = self._read(reply, target)
         signature = target.signature or plain_signature(len(outputs))
-        if report.verification and not report.verification.passed:
+        if report.verification is not None and not report.verification.passed:
             result = Result(value_without_writing(signature, outputs), report)
             raise VerificationError(str(report.verification), result)
         if options.keep:
@@ -107,13 +106,7 @@ class Core:
         options: JobOptions,
         out: Any = None,
     ) -> Steps[tuple[Target, Reply]]:
-        if not isinstance(program, Program | str):
-            if not callable(program):
-                raise RequestError(
-                    f"the program is a {type(program).__name__}; give a function, a Program "
-                    "(from jw.trace or jw.load) or a registered name, and then its inputs"
-                )
-            program = trace(program, *inputs)
+        program = frozen(program, inputs)
         attempts = 0
         while True:
             attempts += 1
@@ -130,10 +123,9 @@ class Core:
     def _ask(
         self, route: str, target: Target, inputs: tuple[Any, ...], options: JobOptions, out: Any
     ) -> Request:
-        flat: Sequence[Any] = target.signature.flatten(inputs) if target.signature else inputs
         tensors = [
             Resident(each.id) if isinstance(each, ResidentTensor) else as_tensor(each, f"input {i}")
-            for i, each in enumerate(flat)
+            for i, each in enumerate(target.flatten(inputs))
         ]
         if out is not None and target.outputs is not None:
             signature = target.signature or plain_signature(len(target.outputs))
@@ -153,11 +145,22 @@ class Core:
             ResidentTensor(each, self._drive) if isinstance(each, Resident) else each
             for each in message.tensors
         ]
-        if codec.name == "ref" and target and target.outputs:
-            pairs = zip(outputs, target.outputs, strict=True)
-            outputs = [narrow(array, wanted.dtype, "an output") for array, wanted in pairs]
+        if codec.name == "ref" and target and target.output_dtypes:
+            pairs = zip(outputs, target.output_dtypes, strict=True)
+            outputs = [narrow(array, dtype, "an output") for array, dtype in pairs]
         report = message.fields.get("report") or json.loads(reply.headers[REPORT_HEADER])
         return outputs, Report.model_validate(report)
+
+
+def frozen(program: Runnable, inputs: tuple[Any, ...]) -> Program | str:
+    if isinstance(program, Program | str):
+        return program
+    if not callable(program):
+        raise RequestError(
+            f"the program is a {type(program).__name__}; give a function, a Program "
+            "(from jw.trace or jw.load) or a registered name, and then its inputs"
+        )
+    return trace(program, *inputs)
 
 
 _EXACT = (None, None, 0)

@@ -2,19 +2,33 @@
 
 import os
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
+
+from joulewire._files.reading import naming
 from joulewire_protocol.codecs import BY_SUFFIX, DEFAULT_LIMITS, bundle
-from joulewire_protocol.errors import JoulewireError, StorageError
-from joulewire_tracer import Program
+from joulewire_protocol.errors import UnsupportedError
+from joulewire_tracer.program import OnnxProgram, Program
 
 
 def load(path: str | os.PathLike[str]) -> Program:
-    """The program that `Program.save` wrote, or a hand-written graph in a `.json` file."""
+    """What `Program.save` wrote, an `.onnx` model, or a hand-written graph in a `.json` file.
+
+    A model takes one dict of named inputs, and gives a dict. Weight files beside it are read too.
+    """
     path = Path(path)
-    decode = BY_SUFFIX[".json"].decode if path.suffix.lower() == ".json" else bundle.decode
-    try:
+    suffix = path.suffix.lower()
+    with naming(path, "load"):
+        if suffix == ".onnx":
+            return OnnxProgram(np.frombuffer(onnx_importer().read_model(path), np.uint8))
+        decode = BY_SUFFIX[".json"].decode if suffix == ".json" else bundle.decode
         return Program.from_message(decode(path.read_bytes(), DEFAULT_LIMITS))
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    except JoulewireError as error:
-        raise type(error)(f"{path}: {error}") from None
+
+
+def onnx_importer() -> ModuleType:
+    try:
+        from joulewire_tracer import onnx
+    except ModuleNotFoundError:
+        raise UnsupportedError("ONNX needs the `onnx` extra: install joulewire[onnx]") from None
+    return onnx

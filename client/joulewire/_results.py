@@ -11,7 +11,7 @@ from joulewire_protocol.errors import InputError
 from joulewire_protocol.reports import Report
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_tracer import Signature
-from joulewire_tracer.structure import Branch, Fixed, Leaf, Tree, build, container_kind
+from joulewire_tracer.structure import Branch, Fixed, Leaf, Tree, branch, build, container_kind
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,13 @@ def plain_signature(output_count: int) -> Signature:
     leaves = tuple(Leaf(kind="array", index=index) for index in range(output_count))
     result = leaves[0] if output_count == 1 else Branch(kind="tuple", items=leaves)
     return Signature(arguments=(), result=result, result_count=output_count)
+
+
+def model_signature(outputs: Sequence[dict[str, Any]]) -> Signature:
+    """A model gives a dict of its named outputs."""
+    leaves = {each["name"]: Leaf(kind="array", index=index) for index, each in enumerate(outputs)}
+    result = branch(leaves, list(leaves.values()))
+    return Signature(arguments=(), result=result, result_count=len(outputs))
 
 
 def value_without_writing(signature: Signature, outputs: Sequence[Any]) -> Any:

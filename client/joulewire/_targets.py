@@ -1,17 +1,18 @@
 """What the SDK remembers of the server's programs, so that nothing is sent or asked for twice."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from joulewire._exchange import Steps, exchange, exchange_json
+from joulewire._results import model_signature
 from joulewire._wire import Request
 from joulewire_protocol.codecs import BY_NAME, bundle
-from joulewire_protocol.errors import ProgramNotFoundError
+from joulewire_protocol.errors import InputError, ProgramNotFoundError
 from joulewire_protocol.graph import Input
 from joulewire_protocol.graph.whole import DIGEST_PATTERN
 from joulewire_protocol.options import check_name
-from joulewire_protocol.tensors import DTYPES, TensorType
+from joulewire_protocol.tensors import DTYPES, Dtype, TensorType
 from joulewire_tracer import Program, Signature
 from joulewire_tracer.program import parse_signature
 
@@ -27,6 +28,22 @@ class Target(NamedTuple):
     signature: Signature | None
     inputs: tuple[Input, ...]
     outputs: tuple[TensorType, ...] | None  # unless they depend on the inputs
+    output_dtypes: tuple[Dtype, ...] | None
+    model: str | None  # an ONNX model's signature, as text
+
+    def flatten(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        """The program's inputs, in order."""
+        if self.model is None:
+            return self.signature.flatten(arguments) if self.signature else arguments
+        names = [each.name for each in self.inputs]
+        given = arguments[0] if len(arguments) == 1 else None if arguments else {}
+        if not isinstance(given, Mapping) or set(given) != set(names):
+            got = f"the keys {list(given)}" if isinstance(given, Mapping) else "no single dict"
+            raise InputError(
+                f"the model takes one dict with the keys {names}, but got {got}. "
+                f"Its signature is {self.model}"
+            )
+        return [given[name] for name in names]
 
 
 class Targets:
@@ -55,9 +72,10 @@ class Targets:
             except ProgramNotFoundError:
                 self._constants.clear()
                 target = yield from self.upload(program.digest, program)
-            self._constants.update(captured.digest for captured in program.graph.constants)
+            self._constants.update(program.constant_digests)
         # Functions with one graph may still differ in how their arguments are structured.
-        return Target(target.name, None, program.signature, target.inputs, target.outputs)
+        signature = target.signature if target.model else program.signature
+        return target._replace(etag=None, signature=signature)
 
     def upload(self, name: str, program: Program, *, omit: Container[str] = ()) -> Steps[Target]:
         headers = (("Content-Type", BY_NAME["bundle"].media_type),)
@@ -74,17 +92,29 @@ class Targets:
         if max(len(self._known), len(self._constants) // 16) >= _REMEMBERED:
             self._known.clear()
             self._constants.clear()
-        described = description.get("outputs", [{}])
-        target = self._known[description["name"]] = Target(
-            description["name"],
-            description.get("etag"),
-            parse_signature(description.get("signature")),
-            tuple(map(Input.model_validate, description.get("inputs", ()))),
-            tuple(TensorType(DTYPES[each["dtype"]], tuple(each["shape"])) for each in described)
-            if all(described)
-            else None,
-        )
+        target = self._known[description["name"]] = _target_of(description)
         return target
+
+
+def _target_of(description: dict[str, Any]) -> Target:
+    outputs, model = description.get("outputs", [{}]), description.get("model")
+    dtypes = types = None
+    if all("dtype" in each for each in outputs):
+        dtypes = tuple(DTYPES[each["dtype"]] for each in outputs)
+        if not model:  # whose shapes may be symbolic
+            types = tuple(map(TensorType, dtypes, (tuple(each["shape"]) for each in outputs)))
+    return Target(
+        description["name"],
+        description.get("etag"),
+        model_signature(outputs) if model else parse_signature(description.get("signature")),
+        tuple(
+            Input(name=i.get("name"), dtype=i.get("dtype")) if model else Input(**i)
+            for i in description.get("inputs", ())
+        ),
+        types,
+        dtypes,
+        model,
+    )
 
 
 def _name_of(program: Program | str) -> str:

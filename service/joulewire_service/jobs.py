@@ -22,7 +22,7 @@ from joulewire_service.settings import Settings
 from joulewire_service.stores.programs import ProgramStore, StoredProgram
 from joulewire_service.stores.tensors import TensorStore
 from joulewire_service.usage import Usage
-from joulewire_service.workers import Job, Stored
+from joulewire_service.workers import Job, Outcome, Stored
 from joulewire_service.workers.providing import provide_workers
 
 _NOTHING = Buffer.of(b"")
@@ -49,6 +49,12 @@ class Chosen(NamedTuple):
     @property
     def key(self) -> str | None:
         return self.stored.key if self.stored else self.name
+
+    def output_names(self) -> list[str]:
+        """Only a model's outputs carry their names in replies."""
+        if self.stored and "model" in self.stored.description:
+            return [output["name"] for output in self.stored.description["outputs"]]
+        return []
 
 
 class Ran(NamedTuple):
@@ -108,19 +114,31 @@ class Service:
             )
         return options.timeout or min(self.settings.timeout_seconds, longest)
 
-    async def run(self, order: Order, program: Chosen, options: RunOptions, reply: str) -> Ran:
+    async def run(
+        self,
+        order: Order,
+        program: Chosen,
+        options: RunOptions,
+        reply: str,
+        extras: dict[str, Any] | None = None,
+        spent_seconds: float = 0.0,
+    ) -> Ran:
+        """`reply` names the outputs' codec; `extras` are for the worker's codecs to read."""
+        names = program.output_names()
         task = {
             "kind": "run",
             "id": order.id,
             "program": program.key,
             "codec": order.codec,
             "reply": reply,
+            "names": names,
             "options": vars(options),
+            **(extras or {}),
         }
         # Only a hint for the scheduler, so a glance at the start of the body is enough.
         ids = map(bytes.decode, _RESIDENT_ID.findall(order.body.data[:_GLANCE_BYTES]))
         job = Job(task, order.body, _Finder(self.tensors, program.stored), (program.key, *ids))
-        finished = await self.scheduler.submit(job, self.timeout_seconds(options))
+        finished = await self.scheduler.submit(job, self.timeout_seconds(options), spent_seconds)
         fields, buffers = finished.outcome
         name = program.name
         if name is None:
@@ -130,18 +148,35 @@ class Service:
             with suppress(LimitError):  # the run itself is done, and need not fail for that
                 self.programs.remember(carried)
         report = _report(order, name, options.precision, finished)
-        if not options.keep:
-            return Ran(fields["entries"], [buffer.data for buffer in buffers], report)
-        kept = self.tensors.add(fields["entries"], buffers)
-        return Ran([{"id": tensor.key} | tensor.details for tensor in kept], [], report)
+        entries, data = fields["entries"], [buffer.data for buffer in buffers]
+        if options.keep:
+            kept = self.tensors.add(entries, buffers)
+            entries, data = [{"id": tensor.key} | tensor.details for tensor in kept], []
+        if names and entries:
+            entries = [entry | {"name": name} for entry, name in zip(entries, names, strict=True)]
+        return Ran(entries, data, report)
 
-    async def upload(self, order: Order, name: str) -> dict[str, Any]:
-        """Have a worker check a program, store it under a name or its digest, and describe it."""
+    async def simplify(
+        self, order: Order, encoding: str | None, json_bytes: int | None
+    ) -> tuple[Order, int]:
+        """Have a worker make an inference request cheap to read; gives the size of its JSON."""
+        task = {"kind": "simplify", "id": order.id, "encoding": encoding, "json_bytes": json_bytes}
+        fields, (body,) = await self._chore(Job(task, order.body, _Finder(self.tensors)))
+        return order._replace(body=body), fields["json_bytes"]
+
+    async def inspect(self, order: Order) -> tuple[StoredProgram, list[str]]:
+        """Have a worker check a program; gives it, not yet stored, and the constants it lacks."""
         program = self.programs.draft(order.codec, order.body)
         task = {"kind": "inspect", "id": order.id, "program": program.key}
         job = Job(task, _NOTHING, _Finder(self.tensors, program), (program.key,))
-        finished = await self.scheduler.submit(job, self.timeout_seconds(JobOptions()))
-        lacks = _adopt(program, finished.outcome.fields)
+        return program, _adopt(program, (await self._chore(job)).fields)
+
+    async def _chore(self, job: Job) -> Outcome:
+        return (await self.scheduler.submit(job, self.timeout_seconds(JobOptions()))).outcome
+
+    async def upload(self, order: Order, name: str) -> dict[str, Any]:
+        """Store a program under a name or its digest, and describe it."""
+        program, lacks = await self.inspect(order)
         if name.startswith("sha256:"):
             if name != (digest := program.description["digest"]):
                 raise PayloadError(f"this program's digest is {digest}; PUT it under that")

@@ -81,11 +81,15 @@ class Scheduler:
                 f"the queue is at its limit max_queue_length={self._max_queue_length}; try again"
             )
 
-    async def submit(self, job: Job, timeout_seconds: float) -> Finished:
+    async def submit(
+        self, job: Job, timeout_seconds: float, spent_seconds: float = 0.0
+    ) -> Finished:
         """Run a job. Jobs are pure, so one whose worker dies gets a second try."""
         self.admit()
         queue_seconds, attempts, worker = 0.0, 0, None
-        deadline = asyncio.timeout(timeout_seconds)
+        if spent_seconds >= timeout_seconds:
+            raise _overdue(timeout_seconds, started=False)
+        deadline = asyncio.timeout(timeout_seconds - spent_seconds)
         try:
             async with deadline:
                 while True:

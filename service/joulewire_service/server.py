@@ -79,6 +79,10 @@ async def _serve(settings: Settings, listener: socket.socket, private: bool) -> 
         task = asyncio.current_task()
         threading.Thread(target=_cancel_on_end_of_input, args=[task], daemon=True).start()
     async with service.running():
+        if settings.models:
+            from joulewire_service.inference.serving import serve_models  # it imports onnx
+
+            await serve_models(service, settings.models)
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         url = f"{'https' if config.ssl else 'http'}://{address}:{port}"

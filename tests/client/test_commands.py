@@ -137,3 +137,23 @@ def test_profile_draws_and_holds_to_a_budget(command, tmp_path):
     assert "over --max-joules" in said
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(command("profile matmul a.npy b.npy --max-joules 100 --json"))["best"]
+
+
+def test_run_over_a_folder(command, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/notes.txt").write_text("not a tensor")
+    for step in range(6):
+        np.save(f"in/x{step}.npy", A * step)
+    assert "6 runs" in command("run kernels.py:difference in b.npy -o out")
+    for step in range(6):
+        assert_identical(np.load(f"out/x{step}.npy"), A * step - B)
+    lines = command("run kernels.py:difference in out --json").splitlines()
+    assert [json.loads(line)["name"] for line in lines] == [f"x{step}" for step in range(6)]
+    assert "would replace the inputs" in command("run identity in -o in", 2)
+    np.save("in/x3.npy", A[:, :2])
+    assert "error: x3: matmul cannot" in command("run matmul in b.npy -o again", 2)
+    assert sorted(path.name for path in (tmp_path / "again").iterdir()) == [
+        "x0.npy",
+        "x1.npy",
+        "x2.npy",
+    ]

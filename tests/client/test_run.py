@@ -29,11 +29,20 @@ def test_layouts_keep_their_values(client, executor, base):
         base.astype(">f4"),
         base[0, 0, ...],
         base[:, :0],
+        base.reshape(2, 3, -1).transpose(1, 2, 0),
     ]
     for actual, view in zip(
         client.run("identity", *views, executor=executor).value, views, strict=True
     ):
         assert_identical(actual, view)
+
+
+def test_transposed_inputs_reach_the_right_nodes(client, executor):
+    a, b = LARGE.T % 7, LARGE % 5
+    for x, y in [(a, b), (b.T.copy(), a.copy().T), (a.copy(), b)]:
+        result = client.run(lambda x, y: (x @ y, y), x, y, executor=executor, verify=True)
+        assert_identical(result.value[0], x @ y)
+        assert_identical(result.value[1], y)
 
 
 def test_every_dtype_comes_back(client, executor):
@@ -293,3 +302,43 @@ def test_the_async_client_does_the_same(server):
                 await tensor.numpy()
 
     asyncio.run(main())
+
+
+def test_map_keeps_order_bounds_its_lead_and_totals_energy(client):
+    drawn, buffer = [], np.empty_like(LARGE)
+
+    def refilled():
+        for step in range(20):
+            drawn.append(step)
+            buffer[:] = step
+            yield buffer, np.array(2, np.float32)
+
+    results = client.map(np.multiply, refilled(), in_flight=3, executor="reference")
+    joules = []
+    for step, result in enumerate(results):
+        assert len(drawn) <= step + 3
+        assert_identical(result.value, np.full_like(LARGE, 2 * step))
+        joules.append(result.report.energy.joules)
+    assert (results.count, results.joules) == (20, pytest.approx(sum(joules)))
+    assert results.low_joules <= results.joules <= results.high_joules
+    assert "20 runs" in str(results)
+
+
+def test_map_writes_arguments_and_raises_in_its_turn(client, capsys):
+    rows = np.zeros((5, 2))
+    assert len(list(client.map(add_one_in_place, iter(rows), progress=True))) == 5
+    assert_identical(rows, np.ones((5, 2)))
+    assert "5 runs" in capsys.readouterr().err
+    results = client.map(lambda i: np.arange(3.0)[i], [np.array(1), np.array(9), np.array(2)])
+    assert next(results).value == 1
+    with pytest.raises(jw.ComputationError, match="index 9"):
+        next(results)
+
+
+def test_async_map(server):
+    async def main():
+        async with jw.AsyncClient(server.url, token=server.token) as client:
+            results = client.map("identity", [GRID * k for k in range(10)])
+            return [result.value[1, 2] async for result in results], results.count
+
+    assert asyncio.run(main()) == (list(range(0, 50, 5)), 10)

@@ -1,5 +1,6 @@
 """A frozen program, and the bundle that carries or saves it."""
 
+import hashlib
 import os
 from collections.abc import Container, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.errors import PayloadError
 from joulewire_protocol.graph import Captured, Graph
 from joulewire_protocol.tensors import Array
+from joulewire_protocol.units import format_bytes
 from joulewire_tracer.signature import Signature
 
 
@@ -28,6 +30,7 @@ class Program:
         self.graph = graph
         self.constants = tuple(constants)
         self.signature = signature
+        self.constant_digests = [captured.digest for captured in graph.constants]
 
     @cached_property
     def digest(self) -> str:
@@ -52,6 +55,8 @@ class Program:
 
     @classmethod
     def from_message(cls, message: Message) -> "Program":
+        if (model := carried_model(message)) is not None:
+            return OnnxProgram(model)
         if "graph" not in message.fields:
             raise PayloadError("it holds tensors, not a program; save one with Program.save")
         graph = Graph.parse(message.fields["graph"])
@@ -65,6 +70,39 @@ class Program:
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self.graph.inputs))
         return f"<Program ({inputs}), {len(self.graph.nodes)} nodes, {self.digest[:19]}>"
+
+
+class OnnxProgram(Program):
+    """An ONNX model, as bytes. The server makes a graph of it for each set of input shapes."""
+
+    def __init__(self, data: Array) -> None:
+        self.data = data
+        self.signature = None
+        self.constant_digests = []
+
+    @cached_property
+    def digest(self) -> str:
+        return f"sha256:{hashlib.sha256(self.data.data).hexdigest()}"
+
+    def to_message(self, *, omit: Container[str] = ()) -> Message:
+        return model_message(self.data)
+
+    def __repr__(self) -> str:
+        return f"<Program, an ONNX model of {format_bytes(len(self.data))}, {self.digest[:19]}>"
+
+
+def model_message(data: Array) -> Message:
+    return Message([data], fields={"model": "onnx"})
+
+
+def carried_model(message: Message) -> Array | None:
+    if "model" not in message.fields:
+        return None
+    data = message.only_array("a saved model")
+    are_bytes = data.dtype == "uint8" and data.ndim == 1 and data.flags.c_contiguous
+    if message.fields["model"] != "onnx" or not are_bytes:
+        raise PayloadError("a saved model must be ONNX, as one contiguous tensor of bytes")
+    return data
 
 
 def carried_constants(graph: Graph, message: Message) -> dict[str, Array]:

@@ -12,13 +12,12 @@ import numpy as np
 
 from joulewire._files import read
 from joulewire._programs import load
-from joulewire._targets import Runnable
+from joulewire._targets import Runnable, Target
 from joulewire_protocol.codecs.numbers import Untyped
 from joulewire_protocol.errors import InputError, RequestError
 from joulewire_protocol.graph import Input
 from joulewire_protocol.options import NAME_PATTERN
 from joulewire_protocol.tensors import DTYPES
-from joulewire_tracer import Signature
 from joulewire_tracer.structure import Fixed, Leaf, build
 
 _PROGRAM_SUFFIXES = (".jwb", ".json", ".onnx")
@@ -80,10 +79,11 @@ def for_function(function: Callable[..., Any], values: Sequence[Value]) -> tuple
     return tuple(_by_name(values, list(parameters.parameters)[: len(values)]))
 
 
-def for_program(
-    inputs: Sequence[Input], signature: Signature | None, values: Sequence[Value]
-) -> tuple[Any, ...]:
+def for_program(target: Target, values: Sequence[Value]) -> tuple[Any, ...]:
     """The arguments of a frozen program, whose constants may be given again or left out."""
+    inputs, signature = target.inputs, target.signature
+    if target.model:
+        return (dict(zip((each.name for each in inputs), _typed(values, inputs), strict=True)),)
     trees = signature.arguments if signature else ()
     if len(values) == len(trees) > len(inputs) and all(isinstance(t, Leaf | Fixed) for t in trees):
         pairs = list(zip(trees, values, strict=True))

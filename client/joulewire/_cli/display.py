@@ -47,13 +47,20 @@ def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
 
 
 def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
-    if target.signature is None:
+    if target.signature is None or target.model:
         return {}
     flat = target.signature.flatten(given)
     return {target.inputs[i].name or default_name(i): flat[i] for i in target.signature.written}
 
 
-def show(report: Report, outputs: dict[str, Any], *, as_json: bool, with_data: bool) -> None:
+def show(
+    report: Report,
+    outputs: dict[str, Any],
+    *,
+    as_json: bool,
+    with_data: bool,
+    title: str | None = None,
+) -> None:
     with_data = with_data and not any(isinstance(t, ResidentTensor) for t in outputs.values())
     if as_json:
         tensors = (
@@ -61,9 +68,11 @@ def show(report: Report, outputs: dict[str, Any], *, as_json: bool, with_data: b
             if with_data
             else [to_json([_described(name, tensor) for name, tensor in outputs.items()])]
         )
-        fields = {"report": report.model_dump(mode="json")}
+        fields = {"report": report.model_dump(mode="json")} | ({"name": title} if title else {})
         typer.echo(b"".join(json.enclose("outputs", tensors, fields)))
         return
+    if title:
+        typer.echo(f"== {title}")
     for name, tensor in outputs.items():
         kept = f", kept as {tensor.id}" if isinstance(tensor, ResidentTensor) else ""
         shown = name if name.isprintable() else repr(name)

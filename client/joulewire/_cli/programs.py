@@ -1,6 +1,8 @@
 """The commands that need a server: `run`, `profile` and `register`."""
 
 import os
+import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from joulewire._cli import arguments
+from joulewire._cli import arguments, folders
 from joulewire._cli.arguments import Value
 from joulewire._cli.display import named_outputs, show, showing_progress, written_arguments
 from joulewire._client import Client
@@ -16,7 +18,12 @@ from joulewire._files import check_writable, write
 from joulewire._local import local
 from joulewire._plot import plot as draw
 from joulewire._targets import Runnable, Target
-from joulewire_protocol.errors import RequestError, UnsupportedError, VerificationError
+from joulewire_protocol.errors import (
+    JoulewireError,
+    RequestError,
+    UnsupportedError,
+    VerificationError,
+)
 from joulewire_protocol.options import ExecutorChoice, Precision
 from joulewire_protocol.profiles import Profile
 from joulewire_protocol.units import format_joules
@@ -25,7 +32,7 @@ from joulewire_tracer import Program, trace
 ProgramWord = Annotated[
     str,
     typer.Argument(
-        metavar="PROGRAM", help="FILE.py:FUNCTION, a saved program or a registered name."
+        metavar="PROGRAM", help="FILE.py:FUNCTION, a saved program, an .onnx file or a name."
     ),
 ]
 InputWords = Annotated[
@@ -56,30 +63,88 @@ def run(
 ) -> None:
     """Run a program, and print its outputs and report. Without a URL, on a private server.
 
-    A function that returns nothing has the arguments that it wrote as its outputs.
+    A function that returns nothing has the arguments that it wrote as its outputs. If an INPUT is
+    a folder, the program runs once for each tensor file in it, and -o names a folder too.
     """
     if keep and (output or not _url(url)):
         raise RequestError("--keep leaves the results on a server: give --url, and no -o")
+    options: dict[str, Any] = {"executor": executor, "precision": precision, "timeout": timeout}
+    options |= {"verify": verify, "rtol": rtol, "atol": atol, "max_mismatches": max_mismatches}
+    options["keep"] = keep
+    if batches := folders.batches(inputs or ()):
+        if output:
+            folders.make_output_folder(output, inputs or ())
+        _run_many(arguments.find_program(program), batches, output, url, as_json, options)
+        return
     if output:
         check_writable(output)
     with _opened(program, inputs, url) as (client, runnable, target, given):
         try:
-            result = client.run(
-                runnable, *given, executor=executor, precision=precision, verify=verify,
-                rtol=rtol, atol=atol, max_mismatches=max_mismatches, timeout=timeout, keep=keep,
-            )  # fmt: skip
+            result = client.run(runnable, *given, **options)
         except VerificationError as error:
-            show(
-                error.result.report,
-                named_outputs(error.result.value),
-                as_json=as_json,
-                with_data=False,
-            )
+            outputs = named_outputs(error.result.value)
+            show(error.result.report, outputs, as_json=as_json, with_data=False)
             raise typer.Exit(1) from None
     outputs = named_outputs(result.value) or written_arguments(target, given)
     if output:
         write(output, outputs)
     show(result.report, outputs, as_json=as_json, with_data=not output)
+
+
+def _run_many(
+    runnable: Runnable,
+    batches: dict[str, list[str]],
+    folder: Path | None,
+    url: str | None,
+    as_json: bool,
+    options: dict[str, Any],
+) -> None:
+    """Stops at the first run that fails; the outputs of those before it are written."""
+    under_way: deque[tuple[Target, tuple[Any, ...]]] = deque()
+    names = list(batches)
+
+    def each() -> Iterator[tuple[Any, ...]]:
+        for name in names:
+            with _blaming(name):
+                program, given = _traced(runnable, values := arguments.read_values(batches[name]))
+                under_way.append(_fitted(client, program, given, values))
+            yield under_way[-1][1]
+
+    with Client(url) if _url(url) else local() as client:
+        bar = bool(folder) and not as_json and sys.stderr.isatty()
+        results = client.map(runnable, _Counted(each(), len(names)), progress=bar, **options)
+        for name in names:
+            with _blaming(name):
+                result, (target, given) = next(results), under_way.popleft()
+                outputs = named_outputs(result.value) or written_arguments(target, given)
+                if folder:
+                    folders.write_into(folder, name, outputs)
+            if as_json or not folder:
+                show(result.report, outputs, as_json=as_json, with_data=not folder, title=name)
+        next(results, None)  # ends the bar
+    typer.echo(results, err=as_json)
+
+
+class _Counted:
+    """Lazy inputs whose number is known, so that the bar has an end."""
+
+    def __init__(self, items: Iterator[Any], count: int) -> None:
+        self._items, self._count = items, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._items
+
+    def __len__(self) -> int:
+        return self._count
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except JoulewireError as error:
+        typer.echo(f"error: {name}: {error}", err=True)
+        raise typer.Exit(1 if isinstance(error, VerificationError) else 2) from None
 
 
 def profile(
@@ -142,10 +207,14 @@ def _opened(
     found, values = arguments.find_program(program), arguments.read_values(inputs or ())
     runnable, given = _traced(found, values)
     with Client(url) if _url(url) else local(workers=1) as client:
-        target = client._drive(client._core.targets.resolve(runnable))
-        if given is None:
-            given = arguments.for_program(target.inputs, target.signature, values)
-        yield client, runnable, target, given
+        yield client, runnable, *_fitted(client, runnable, given, values)
+
+
+def _fitted(
+    client: Client, program: Program | str, given: tuple[Any, ...] | None, values: Sequence[Value]
+) -> tuple[Target, tuple[Any, ...]]:
+    target = client._drive(client._core.targets.resolve(program))
+    return target, arguments.for_program(target, values) if given is None else given
 
 
 def _over_budget(measured: Profile, max_joules: float | None) -> str | None:

@@ -24,7 +24,7 @@ from joulewire_protocol.codecs.message import (
 )
 from joulewire_protocol.codecs.numbers import Untyped, spell
 from joulewire_protocol.errors import PayloadError
-from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, Dtype
+from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, Array, Dtype
 
 _TENSOR_KEYS = {"dtype", "shape", "data", "name"}
 _FIELDS = {"graph", "signature", "report"}
@@ -57,12 +57,17 @@ def encode_tensors(message: Message) -> Chunks:
             continue
         array = message.array(index)
         entry |= {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape}
-        chunks.append(to_json(entry)[:-1] + b',"data":[')
-        flat = array.reshape(-1)
-        for start in range(0, flat.size, _BATCH):
-            chunks += (b"," if start else b"", to_json(spell(flat[start : start + _BATCH]))[1:-1])
-        chunks.append(b"]}")
+        chunks += with_data(entry, array)
     return [*filter(len, chunks), b"]"]
+
+
+def with_data(entry: dict[str, Any], array: Array) -> Chunks:
+    """An object of `entry`'s members, and then the array's flat `data`."""
+    chunks: Chunks = [to_json(entry)[:-1] + b',"data":[']
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _BATCH):
+        chunks += (b"," if start else b"", to_json(spell(flat[start : start + _BATCH]))[1:-1])
+    return [*chunks, b"]}"]
 
 
 def decode(data: Any, limits: Limits = DEFAULT_LIMITS) -> Message:
@@ -76,7 +81,7 @@ def decode(data: Any, limits: Limits = DEFAULT_LIMITS) -> Message:
     return Message(tensors, names, fields, len(json.dumps(entries, separators=(",", ":"))))
 
 
-def parse(data: Any, limits: Limits) -> Any:
+def parse(data: Any, limits: Limits, advice: str = _FORM) -> Any:
     text = bytes(data)
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -84,7 +89,7 @@ def parse(data: Any, limits: Limits) -> Any:
         limits.check("max_json_depth", text.count(b"[") + text.count(b"{"), "the JSON's nesting")
         raise
     except ValueError as error:
-        raise PayloadError(f"this is not valid JSON ({error!s:.200}); {_FORM}") from None
+        raise PayloadError(f"this is not valid JSON ({error!s:.200}); {advice}") from None
     check_depth(text, limits)
     return document
 

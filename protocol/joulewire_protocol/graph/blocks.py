@@ -1,7 +1,7 @@
 """Primitives that steer a run, the blocks of nodes that they hold, and the union of all nodes."""
 
-from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from joulewire_protocol.graph.primitive import (
 )
 from joulewire_protocol.tensors import DTYPES, TensorType
 
+Item = TypeVar("Item")
 _PREDICATE = TensorType(DTYPES["bool"], ())
 
 
@@ -51,6 +52,19 @@ class Block(Model):
         _look_up(types, self.outputs)
         return types, results
 
+    def check_wiring(self, argument_count: int) -> None:
+        """What can be checked without types: that each node has its operands, defined before it."""
+        defined = range(argument_count)
+        for index, node in enumerate(self.nodes):
+            try:
+                node.check_arity(len(_look_up(defined, node.inputs)))
+                for block in blocks_of(node).values():
+                    block.check_wiring(len(node.inputs) - (node.op == "if"))
+            except RuleError as error:
+                raise RuleError(f"node {index} ({node.op}): {error}") from None
+            defined = range(len(defined) + _result_count(node))
+        _look_up(defined, self.outputs)
+
     def output_types(self, arguments: Types) -> list[TensorType]:
         return _look_up(self.value_types(arguments), self.outputs)
 
@@ -62,7 +76,7 @@ class Block(Model):
                 yield from block.walk(depth + 1)
 
 
-def _look_up(types: Types, numbers: Naturals) -> list[TensorType]:
+def _look_up(types: Sequence[Item], numbers: Naturals) -> list[Item]:
     try:
         return [types[number] for number in numbers]
     except IndexError:
@@ -220,6 +234,14 @@ def blocks_of(node: Node) -> dict[str, Block]:
     if node.op == "scan":
         return {"body": node.body}
     return {}
+
+
+def _result_count(node: Node) -> int:
+    if nested := blocks_of(node):
+        return len([*nested.values()][-1].outputs)
+    if node.op == "svd":
+        return 3 if node.vectors else 1
+    return {"check": 0, "eigh": 2, "qr": 2, "lu": 3}.get(node.op, 1)
 
 
 def block_arguments(node: Node, operands: Types) -> Types:

@@ -40,10 +40,13 @@ class Primitive(Model):
 
     arity: ClassVar[int | None] = 1  # None where the rule counts for itself
 
+    def check_arity(self, count: int) -> None:
+        if self.arity is not None and count != self.arity:
+            raise RuleError(f"it takes {self.arity} operands, not {count}")
+
     def infer(self, operands: Types) -> Types:
         """The types of this node's results."""
-        if self.arity is not None and len(operands) != self.arity:
-            raise RuleError(f"it takes {self.arity} operands, not {len(operands)}")
+        self.check_arity(len(operands))
         results = self.rule(operands)
         for result in results:
             if not result.addressable:

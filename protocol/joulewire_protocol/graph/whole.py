@@ -62,11 +62,16 @@ class Graph(Block):
     def parse(cls, document: Any) -> "Graph":
         """The graph that a decoded JSON value describes."""
         try:
-            return cls.model_validate(document)
+            graph = cls.model_validate(document)
+            if not graph.closed:  # any other is checked in full as soon as it is bound
+                graph.check_wiring(len(graph.inputs) + len(graph.constants))
+        except RuleError as error:
+            raise GraphError(str(error)) from None
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, ("graph", *first["loc"])))
             raise GraphError(f"{place[:200]}: {first['msg'][:300]}") from None
+        return graph
 
     def document(self, *, sources: bool = True) -> dict[str, Any]:
         """The graph as a JSON value. Defaults are left out, so a new attribute moves no digest."""

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from joulewire_protocol.errors import JoulewireError, MethodError, NotFoundError, RequestError
-from joulewire_service.api import programs, runs, schema, status
+from joulewire_service.api import inference, programs, runs, schema, status
 from joulewire_service.api.bodies import Bodies
 from joulewire_service.api.gate import Gate, answer_error
 from joulewire_service.jobs import Service
@@ -32,7 +32,7 @@ def create_app(service: Service) -> Gate:
         swagger_ui_oauth2_redirect_url=None,
         exception_handlers=dict.fromkeys(_ANSWERED, _on_error),
     )
-    for router in (runs.router, programs.router, status.router):
+    for router in (runs.router, programs.router, status.router, inference.router):
         app.include_router(router)
     generate = app.openapi
     app.openapi = cache(lambda: schema.complete(generate()))  # type: ignore[method-assign]

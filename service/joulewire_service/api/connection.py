@@ -13,7 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from joulewire_protocol.codecs.message import over_limit
-from joulewire_service.api.responses import PROBLEM_MEDIA_TYPE, problem
+from joulewire_service.api.responses import problem
 
 READ_INTO = "joulewire.read_into"  # the scope's key for `Connection.read_into`
 _SCRATCH = memoryview(bytearray(64 * 1024))  # each read is parsed before the next one is made
@@ -118,11 +118,12 @@ class Connection(asyncio.BufferedProtocol):
     def _refuse_head(self) -> None:
         limit = self._max_header_bytes
         error = over_limit("the size of the headers so far", limit + 1, "max_header_bytes", limit)
-        body = bytes(problem(error).body)
+        reply = problem(error, getattr(self._http, "url", b"").decode("latin-1"))
         self._deaf = True  # closing now could reset the connection before the reply is read
         self._http.transport.write(
             b"HTTP/1.1 413 Content Too Large\r\nconnection: close\r\ncontent-type: %b\r\n"
-            b"content-length: %d\r\n\r\n%b" % (PROBLEM_MEDIA_TYPE.encode(), len(body), body)
+            b"content-length: %d\r\n\r\n%b"
+            % (str(reply.media_type).encode(), len(reply.body), bytes(reply.body))
         )
 
     def _watch(self, earlier: object) -> None:

@@ -108,4 +108,4 @@ def answer_error(
             f"the server failed unexpectedly; its log has the cause, under {state['id']}"
         )
     state["code"] = error.code
-    return problem(error, headers)
+    return problem(error, request.scope["path"], headers)

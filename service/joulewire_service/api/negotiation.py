@@ -29,16 +29,22 @@ def request_codec(content_type: str | None) -> Codec:
     return BY_MEDIA_TYPE[media_type]
 
 
+def qualities_of(header: str) -> dict[str, float]:
+    """Each choice in an `Accept` or `Accept-Encoding` header, with its quality."""
+    qualities = {}
+    for choice in header.lower().split(","):
+        name, *parameters = (part.strip() for part in choice.split(";"))
+        try:
+            qualities[name] = next((float(p[2:]) for p in parameters if p[:2] == "q="), 1.0)
+        except ValueError:
+            raise RequestError(f"the quality in {choice!r:.100} is not a number") from None
+    return qualities
+
+
 @lru_cache(64)
 def reply_codec(accept: str | None, default: Codec) -> Codec:
     """The acceptable codec of the highest quality; `default` if that is one of several."""
-    qualities = {}
-    for choice in (accept or "*/*").lower().split(","):
-        media_type, *parameters = (part.strip() for part in choice.split(";"))
-        try:
-            qualities[media_type] = next((float(p[2:]) for p in parameters if p[:2] == "q="), 1.0)
-        except ValueError:
-            raise RequestError(f"Accept has a quality that is no number: {choice!r:.100}") from None
+    qualities = qualities_of(accept or "*/*")
     wildcard = qualities.get("application/*", qualities.get("*/*", 0.0))
 
     def rank(codec: Codec) -> tuple[float, bool, bool]:

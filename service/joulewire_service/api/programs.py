@@ -10,7 +10,6 @@ from joulewire_protocol.graph.whole import DIGEST_PATTERN
 from joulewire_service.api import schema
 from joulewire_service.api.negotiation import request_codec
 from joulewire_service.api.runs import order_of, service_of, upload_of
-from joulewire_service.stores.programs import check_writable
 
 router = APIRouter(prefix="/v1/programs")
 
@@ -28,16 +27,17 @@ async def get_program(request: Request, name: str) -> dict[str, Any]:
 
 @router.put("/{name}", summary="Store a program", openapi_extra=schema.PUT_PROGRAM)
 async def put_program(request: Request, name: str) -> dict[str, Any]:
-    """The body is a saved program, or JSON with a `graph`.
+    """The body is a saved program, an ONNX model, or JSON with a `graph`.
 
     A name outlives restarts, and storing again replaces. A program stored under its own digest is
     only cached, and may leave out the constants that the server already has.
     """
     if not re.fullmatch(DIGEST_PATTERN, name):
-        check_writable(name)
-    codec = request_codec(request.headers.get("content-type"))
-    if not codec.has_fields:
-        raise MediaTypeError(f"{codec.name} cannot hold a program; send a bundle or JSON")
+        service_of(request).programs.check_writable(name)
+    content_type = request.headers.get("content-type", "")
+    codec = "onnx" if content_type in schema.ONNX_MEDIA_TYPES else request_codec(content_type).name
+    if codec not in ("bundle", "json", "onnx"):
+        raise MediaTypeError(f"{codec} cannot hold a program; send a bundle, JSON or ONNX")
     with upload_of(request) as upload:
         # Once it is being written to disk, a client that leaves must not stop it halfway.
         order = order_of(request, codec, await upload.read(watch=False))

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -43,12 +42,12 @@ class ChunksResponse(Response):
             await send({"type": "http.response.body"})  # returns once the rest has been written
 
 
-def problem(error: JoulewireError, headers: Mapping[str, str] | None = None) -> Response:
-    document: dict[str, Any] = {
-        "title": HTTPStatus(error.status).phrase,
-        "status": error.status,
-        "code": error.code,
-        "detail": str(error),
-    }
+def problem(error: JoulewireError, path: str, headers: Mapping[str, str] | None = None) -> Response:
     headers = {**_HEADERS_BY_STATUS.get(error.status, {}), **(headers or {})}
+    if path.startswith("/v2"):  # the Open Inference Protocol has a form of its own
+        return Response(
+            json.dumps({"error": str(error)}), error.status, headers, "application/json"
+        )
+    title = HTTPStatus(error.status).phrase
+    document = {"title": title, "status": error.status, "code": error.code, "detail": str(error)}
     return Response(json.dumps(document), error.status, headers, PROBLEM_MEDIA_TYPE)

@@ -34,9 +34,9 @@ def upload_of(request: Request) -> Upload:
     return Upload(request, request.scope["state"]["bodies"])
 
 
-def order_of(request: Request, codec: Codec, body: Buffer) -> Order:
+def order_of(request: Request, codec: str, body: Buffer) -> Order:
     state = request.scope["state"]
-    return Order(state["id"], state["started"], codec.name, body)
+    return Order(state["id"], state["started"], codec, body)
 
 
 def _etag(request: Request) -> str | None:
@@ -57,7 +57,7 @@ async def execute(request: Request) -> Response:
     reply = _reply_codec(request, codec, keep=options.keep)
     program = service.choose(name, _etag(request))
     with upload_of(request) as upload:
-        order = order_of(request, codec, await upload.read())
+        order = order_of(request, codec.name, await upload.read())
         return _answer(await service.run(order, program, options, reply.name), reply)
 
 
@@ -69,7 +69,7 @@ async def profile(request: Request) -> Response:
     codec = request_codec(request.headers.get("content-type"))
     program = service.choose(name, _etag(request))
     with upload_of(request) as upload:
-        order = order_of(request, codec, await upload.read())
+        order = order_of(request, codec.name, await upload.read())
         measured = await service.profile(order, program, options)
     return Response(measured.model_dump_json(), media_type=_JSON.media_type)
 
@@ -82,7 +82,7 @@ async def put_tensors(request: Request) -> Response:
     reply = _reply_codec(request, codec, keep=True)
     options = RunOptions(executor="reference", keep=True)
     with upload_of(request) as upload:
-        order = order_of(request, codec, await upload.read())
+        order = order_of(request, codec.name, await upload.read())
         ran = await service.run(order, service.choose("identity"), options, reply.name)
     return _answer(ran, reply)
 
@@ -103,7 +103,7 @@ async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
         slot = bundle.Slot(DTYPES[stored.details["dtype"]], layout, 0)
         header = bundle.encode_header([slot.document()], {})
         return ChunksResponse([header, stored.buffer.data], reply.media_type)
-    order = order_of(request, _BUNDLE, Buffer.of(bundle.encode_header([{"id": id}], {})))
+    order = order_of(request, "bundle", Buffer.of(bundle.encode_header([{"id": id}], {})))
     options = RunOptions(executor="reference")
     return _answer(await service.run(order, service.choose("identity"), options, reply.name), reply)
 

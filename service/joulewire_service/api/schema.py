@@ -12,8 +12,11 @@ from joulewire_protocol.reports import Report
 from joulewire_protocol.tensors import DTYPES
 from joulewire_service.api.gate import OPEN_PATHS
 from joulewire_service.api.responses import PROBLEM_MEDIA_TYPE
+from joulewire_service.inference.requests import InferenceRequest
 
 Schema = dict[str, Any]
+ONNX_MEDIA_TYPES = ("application/vnd.onnx", "application/octet-stream")
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
 _TEXT = {"type": "string"}
 _MATRICES = {"inputs": [[[1, 2], [3, 4]], [[5], [6]]]}
 _DOUBLE = {
@@ -37,13 +40,12 @@ def _list(items: Schema) -> Schema:
 
 
 def _content(document: Schema, example: Any = None, *, fields_only: bool = False) -> Schema:
-    binary = {"schema": {"type": "string", "format": "binary"}}
     content: Schema = {"application/json": {"schema": document}}
     if example is not None:
         content["application/json"]["example"] = example
     for codec in BY_NAME.values():
         if codec.has_fields or not fields_only:
-            content.setdefault(codec.media_type, binary)
+            content.setdefault(codec.media_type, _BINARY)
     return content
 
 
@@ -85,12 +87,37 @@ PROFILE["responses"] = {"200": {"content": {"application/json": {"schema": _name
 PUT_TENSORS = _body({"inputs": [[1, 2, 3]]}) | _outputs("Their ids.", fields_only=True)
 GET_TENSOR = _outputs("The tensor.")
 PUT_PROGRAM = _body({"graph": _DOUBLE}, fields_only=True)
+PUT_PROGRAM["requestBody"]["content"] |= dict.fromkeys(ONNX_MEDIA_TYPES, _BINARY)
+_INFERENCE = {
+    "schema": _named("InferenceRequest"),
+    "example": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]},
+}
+INFER = {
+    "requestBody": {"required": True, "content": {"application/json": _INFERENCE}},
+    "responses": {"200": {"content": {"application/octet-stream": _BINARY}}},
+}
+
+
+def path_parameters(path: str) -> Schema:
+    examples = {"name": "identity", "version": "1"}
+    return {
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": _TEXT, "example": example}
+            for name, example in examples.items()
+            if f"{{{name}}}" in path
+        ]
+    }
 
 
 def complete(document: Schema) -> Schema:
     """Add the shared schemas, the bearer token and the errors to what FastAPI generated."""
     _, models = models_json_schema(
-        [(Graph, "validation"), (Report, "serialization"), (Profile, "serialization")],
+        [
+            (Graph, "validation"),
+            (InferenceRequest, "validation"),
+            (Report, "serialization"),
+            (Profile, "serialization"),
+        ],
         ref_template="#/components/schemas/{model}",
     )
     shape = _list({"type": "integer", "minimum": 0})
@@ -107,14 +134,15 @@ def complete(document: Schema) -> Schema:
         "schemas": models["$defs"] | {"Tensor": {"anyOf": tensor}, "Problem": problem},
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
     }
-    error = {
-        "description": "An error.",
-        "content": {PROBLEM_MEDIA_TYPE: {"schema": _named("Problem")}},
-    }
+    native = {PROBLEM_MEDIA_TYPE: {"schema": _named("Problem")}}
+    inference = {"application/json": {"schema": _object(["error"], error=_TEXT)}}
     for path, operations in document["paths"].items():
         for operation in operations.values():
             operation["responses"].pop("422", None)  # FastAPI's own form, which is never sent
-            operation["responses"]["default"] = error
+            operation["responses"]["default"] = {
+                "description": "An error.",
+                "content": inference if path.startswith("/v2") else native,
+            }
             if path not in OPEN_PATHS:
                 operation["security"] = [{"token": []}]
     return document

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.codecs import Message, Resident
 from joulewire_protocol.codecs.message import Entry, label_of
 from joulewire_protocol.codecs.numbers import Untyped, narrow
 from joulewire_protocol.errors import InputError, PayloadError, RequestError
 from joulewire_protocol.graph import Graph, Input
-from joulewire_protocol.tensors import DTYPES, Array, TensorType
+from joulewire_protocol.tensors import DTYPES, Array, Shape, TensorType
 from joulewire_service.engine.config import Config
 from joulewire_service.engine.holdings import Holdings
 from joulewire_service.engine.programs import GraphProgram, Immutable, Program
@@ -22,12 +25,17 @@ class Call(NamedTuple):
     graph: Graph
     arguments: Sequence[Array | Immutable]
     types: tuple[TensorType, ...]
+    orders: dict[int, Shape]  # for each transposed input, the order in which its axes are stored
 
     def arrays(self) -> list[Array]:
         return [_array_of(argument) for argument in self.arguments]
 
     def on(self, executor: Executor) -> list[Any]:
-        return [each.on(executor) if type(each) is Immutable else each for each in self.arguments]
+        """The arguments as a plan takes them."""
+        given = [each.on(executor) if type(each) is Immutable else each for each in self.arguments]
+        for index, order in self.orders.items():
+            given[index] = given[index].transpose(order)
+        return given
 
 
 def find_program(
@@ -50,11 +58,12 @@ def find_program(
 def bind(program: Program, message: Message, holdings: Holdings, *, from_ref: bool) -> Call:
     declared = program.declared(len(message.tensors))
     if len(declared) != len(message.tensors):
+        names = f", named {list(message.names)!r:.500}" if any(message.names) else ""
         raise InputError(
-            f"the program takes {len(declared)} inputs ({', '.join(map(str, declared)):.500}), "
-            f"but got {len(message.tensors)}"
+            f"the program takes {len(declared)} inputs, {program.takes()}, "
+            f"but got {len(message.tensors)}{names}"
         )
-    entries = _in_order(message, declared)
+    entries = _in_order(message, declared, program)
     ids = [entry.id for entry in entries if type(entry) is Resident]
     residents = iter(holdings.tensors(ids) if ids else ())
     inputs: list[Array | Immutable] = []
@@ -69,25 +78,38 @@ def bind(program: Program, message: Message, holdings: Holdings, *, from_ref: bo
             entry = narrow(entry, dtype, label_of(index))
         entry.flags.writeable = False
         inputs.append(entry)
-    key, graph, constants = program.specialise([_array_of(each) for each in inputs])
+    arrays = [_array_of(each) for each in inputs]
+    key, graph, constants = program.specialise(arrays)
     arguments = [*inputs, *constants]
-    return Call(key, graph, arguments, tuple([TensorType.of(_array_of(a)) for a in arguments]))
+    types = tuple([TensorType.of(_array_of(each)) for each in arguments])
+    return Call(key, graph, arguments, types, _storage_orders(arrays))
 
 
-def _in_order(message: Message, declared: Sequence[Input]) -> Sequence[Entry]:
-    """Tensors go by position, unless both they and the program's inputs have names."""
+def _storage_orders(arrays: Sequence[Array]) -> dict[int, Shape]:
+    """XLA would copy a transposed array, but borrows its storage."""
+    orders = {}
+    for index, array in enumerate(arrays):
+        if not array.flags.c_contiguous and array.nbytes >= POOLED_BYTES:
+            order = tuple(np.argsort(np.negative(array.strides)).tolist())
+            if array.transpose(order).flags.c_contiguous:
+                orders[index] = order
+    return orders
+
+
+def _in_order(message: Message, declared: Sequence[Input], program: Program) -> Sequence[Entry]:
+    """Tensors go by position, unless their names say otherwise. Unnamed inputs are `input_N`."""
     if not any(message.names):
         return message.tensors
-    wanted = [each.name for each in declared]
-    pairs = zip(message.names, wanted, strict=True)
-    if all(given is None or name is None or given == name for given, name in pairs):
-        return message.tensors
     by_name = dict(zip(message.names, message.tensors, strict=True))
+    wanted = [each.name or f"input_{index}" for index, each in enumerate(declared)]
     if len(by_name) == len(wanted) and by_name.keys() == set(wanted):
         return [by_name[name] for name in wanted]
+    pairs = zip(message.names, declared, strict=True)
+    if all(None in (given, each.name) or given == each.name for given, each in pairs):
+        return message.tensors
     raise InputError(
-        f"the tensors are named {list(message.names)!r:.500}, but the program takes "
-        f"({', '.join(map(str, declared)):.500}); use its names, or none"
+        f"the tensors are named {list(message.names)!r:.500}, "
+        f"but the program takes {program.takes()}; use its names"
     )
 
 

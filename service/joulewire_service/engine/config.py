@@ -11,7 +11,7 @@ from joulewire_protocol.codecs.message import over_limit
 
 BUILT_INS: dict[str, dict[str, Any]] = {
     "identity": {"summary": "Returns its inputs."},
-    "matmul": {"summary": "np.matmul of its two inputs.", "inputs": [{}, {}]},
+    "matmul": {"summary": "np.matmul of its two inputs.", "inputs": [{}, {}], "outputs": [{}]},
 }
 
 
@@ -22,6 +22,7 @@ class Config(BaseModel, frozen=True):
     data_dir: Path
     log_format: str
     codec_limits: Limits
+    max_body_bytes: int
     max_compile_cache_bytes: int
     max_compile_seconds: float
     max_graph_nodes: int
@@ -35,6 +36,9 @@ class Config(BaseModel, frozen=True):
     def check(self, setting: str, value: int, subject: str) -> None:
         if value > (limit := getattr(self, setting)):
             raise over_limit(subject, value, setting, limit)
+
+    def check_json(self, size_bytes: int) -> None:
+        self.check("memory_bytes", 16 * size_bytes, "the memory needed to parse this JSON")
 
 
 def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """A worker's cache of what the server owns: programs, their constants, and resident tensors."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from cachetools import LRUCache
 
@@ -10,7 +10,12 @@ from joulewire_protocol.errors import PayloadError, TensorNotFoundError
 from joulewire_protocol.tensors import DTYPES, Array
 from joulewire_service.engine.config import Config
 from joulewire_service.engine.programs import BUILT_IN_PROGRAMS, GraphProgram, Immutable, Program
+from joulewire_tracer.program import carried_model, model_message
 
+if TYPE_CHECKING:
+    from joulewire_service.engine.models import ModelProgram
+
+Uploaded: TypeAlias = "GraphProgram | ModelProgram"
 _CACHED_NODES = 1_000_000
 _NODES_PER_PROGRAM = 2000  # counts each program as that many more, so that their number is bounded
 
@@ -25,14 +30,14 @@ class Host(Protocol):
         """Aligned, stale bytes in which a result reaches the server without a copy."""
 
 
-def _weight(program: GraphProgram) -> int:
+def _weight(program: Uploaded) -> int:
     return min(program.node_count + _NODES_PER_PROGRAM, _CACHED_NODES)
 
 
 class Holdings:
     def __init__(self, config: Config, host: Host) -> None:
         self._config, self._host = config, host
-        self._programs: LRUCache[str, GraphProgram] = LRUCache(_CACHED_NODES, _weight)
+        self._programs: LRUCache[str, Uploaded] = LRUCache(_CACHED_NODES, _weight)
         self._tensors: dict[str, Immutable] = {}
 
     def forget(self, key: str) -> None:
@@ -59,38 +64,45 @@ class Holdings:
         """A built-in or stored program, with all of its constants."""
         if key in BUILT_IN_PROGRAMS:
             return BUILT_IN_PROGRAMS[key]
-        program = self._programs.get(key) or self._load(*self._host.fetch([key])[0])
-        if lacks := program.lacks():
+        program = self._programs.get(key) or self._load(*self._host.fetch([key])[0])[0]
+        if isinstance(program, GraphProgram) and (lacks := program.lacks()):
             for digest, (details, data) in zip(lacks, self._host.fetch(lacks), strict=True):
-                lender = self._programs.get(details["key"]) or self._load(details, data)
+                lender = self._programs.get(details["key"]) or self._load(details, data)[0]
+                assert isinstance(lender, GraphProgram)
                 program.borrow(digest, lender)
         return program
 
-    def inspect(self, key: str) -> tuple[GraphProgram, Message]:
+    def inspect(self, key: str) -> dict[str, Any]:
         """Load a new upload, checking what later loads take on trust."""
-        ((details, data),) = self._host.fetch([key])
-        message = self._decode(details, data)
-        if "graph" not in message.fields:
-            raise PayloadError('a program needs a "graph"; save one with Program.save')
-        program = GraphProgram(message, self._config, trusted=False)
+        program, message = self._load(*self._host.fetch([key])[0], trusted=False)
+        if not isinstance(program, GraphProgram):
+            return program.inspection()
         for index, name in enumerate(message.names):
             if name not in program.constants:
-                raise PayloadError(
-                    f"tensor {index} is not named by a digest of the graph's constants"
-                )
-        self._programs[key] = program
-        return program, message
+                raise PayloadError(f"tensor {index} is not named by the digest of a constant")
+        return program.inspection(message.fields.get("signature"))
 
-    def _load(self, details: dict[str, Any], data: Array) -> GraphProgram:
-        program = GraphProgram(self._decode(details, data), self._config, trusted=True)
+    def _load(
+        self, details: dict[str, Any], data: Array, *, trusted: bool = True
+    ) -> tuple[Uploaded, Message]:
+        if details["codec"] == "onnx":
+            message = model_message(data)
+        else:
+            message = decode(details["codec"], data, self._config)
+        program: Uploaded
+        if (model := carried_model(message)) is not None:
+            from joulewire_service.engine.models import ModelProgram  # onnx is slow to import
+
+            program = ModelProgram(model, self._config)
+        elif "graph" in message.fields:
+            program = GraphProgram(message, self._config, trusted=trusted)
+        else:
+            raise PayloadError('a program needs a "graph"; save one with Program.save')
         self._programs[details["key"]] = program
-        return program
-
-    def _decode(self, details: dict[str, Any], data: Array) -> Message:
-        return decode(details["codec"], data, self._config)
+        return program, message
 
 
 def decode(codec: str, data: Array, config: Config) -> Message:
     if codec == "json":
-        config.check("memory_bytes", 16 * len(data), "the memory needed to parse this JSON")
+        config.check_json(len(data))
     return BY_NAME[codec].decode(data, config.codec_limits)

@@ -8,6 +8,7 @@ from joulewire_protocol.errors import UnsupportedError
 from joulewire_protocol.graph import Block
 from joulewire_protocol.graph.cost import Cost, estimate
 from joulewire_protocol.graph.precision import with_precision
+from joulewire_protocol.graph.storage import taking_storage
 from joulewire_protocol.options import ExecutorChoice, ExecutorName, Precision
 from joulewire_protocol.tensors import TensorType
 from joulewire_service.engine.calls import Call
@@ -47,7 +48,7 @@ class Planner:
         self, call: Call, choice: ExecutorChoice, precision: Precision
     ) -> tuple[Plan, Window | None]:
         """The plan, and the time that compiling it took unless it was ready."""
-        key = call.key, call.types, choice, precision
+        key = call.key, call.types, choice, precision, *call.orders.items()
         if (plan := self._plans.get(key)) is not None:
             return plan, None
         stopwatch = Stopwatch()
@@ -64,6 +65,12 @@ class Planner:
         cost = estimate(block, call.types)
         self._config.check("memory_bytes", cost.peak_bytes, "the job's estimated peak memory")
         weight = min(sum(1 for _ in block.walk()) + _NODES_PER_PLAN, _CACHED_NODES)
+        stored = list(call.types)
+        if call.orders:
+            block = taking_storage(block, len(stored), call.orders)
+        for index, order in call.orders.items():
+            dtype, shape = stored[index]
+            stored[index] = TensorType(dtype, tuple(shape[axis] for axis in order))
 
         fallback = None
         if choice == "auto" and cost.compile_seconds > self._config.max_compile_seconds:
@@ -73,7 +80,7 @@ class Planner:
             )
         elif choice != "reference":
             try:
-                executable = self.xla.compile(block, call.types)
+                executable = self.xla.compile(block, stored)
                 return Plan(
                     "xla", self.xla, self.xla.device, executable, None, outputs, cost, weight
                 )
@@ -81,7 +88,7 @@ class Planner:
                 if choice == "xla":
                     raise
                 fallback = f"{error!s:.250}"
-        executable = self.reference.compile(block, call.types)
+        executable = self.reference.compile(block, stored)
         return Plan("reference", self.reference, CPU, executable, fallback, outputs, cost, weight)
 
     def _require_offered(self, choice: ExecutorChoice, precision: Precision) -> None:

@@ -1,9 +1,10 @@
 """A program is whatever gives a graph for given inputs: a graph itself, or a built-in."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic_core import to_json
@@ -15,6 +16,7 @@ from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, Array, TensorType
 from joulewire_service.engine.config import Config
 from joulewire_service.executors import Executor
 from joulewire_tracer import Placeholder, trace
+from joulewire_tracer.naming import output_names
 from joulewire_tracer.program import carried_constants, parse_signature
 
 
@@ -37,14 +39,26 @@ class Specialised(NamedTuple):
     constants: Sequence[Immutable] = ()
 
 
-class Program(Protocol):
+class Program(ABC):
+    @abstractmethod
     def declared(self, count: int) -> Sequence[Input]:
         """What it says of its inputs, when it is given `count` of them."""
 
+    @abstractmethod
     def specialise(self, inputs: Sequence[Array]) -> Specialised: ...
 
+    def takes(self) -> str:
+        """Its inputs, for an error message."""
+        return f"({', '.join(map(str, self.declared(0))):.500})"
 
-class Identity:
+
+def code_key(graph: Graph) -> bytes:
+    """New weights need no new code; other source lines do, since messages quote them."""
+    document = graph.document() | {"constants": len(graph.constants)}
+    return hashlib.sha256(to_json(document)).digest()
+
+
+class Identity(Program):
     def declared(self, count: int) -> Sequence[Input]:
         return (Input(),) * count
 
@@ -57,7 +71,7 @@ def _identity(count: int) -> Graph:
     return Graph(version=1, inputs=(Input(),) * count, outputs=tuple(range(count)))
 
 
-class Matmul:
+class Matmul(Program):
     def declared(self, count: int) -> Sequence[Input]:
         return Input(), Input()
 
@@ -79,7 +93,7 @@ def _matmul(lhs: TensorType, rhs: TensorType) -> Graph:
 BUILT_IN_PROGRAMS: dict[str, Program] = {"identity": Identity(), "matmul": Matmul()}
 
 
-class GraphProgram:
+class GraphProgram(Program):
     """The graph in a message, with the constants that came with it or were borrowed since."""
 
     def __init__(self, message: Message, config: Config, *, trusted: bool) -> None:
@@ -115,13 +129,10 @@ class GraphProgram:
 
     @cached_property
     def _key(self) -> bytes:
-        # New weights need no new code; other source lines do, since messages quote them.
-        document = self.graph.document()
-        document["constants"] = len(self.graph.constants)
-        return hashlib.sha256(to_json(document)).digest()
+        return code_key(self.graph)
 
-    def describe(self, signature_document: Any) -> dict[str, Any]:
-        """What the server tells clients of this program, once all that can be is checked."""
+    def inspection(self, signature_document: Any = None) -> dict[str, Any]:
+        """What the server needs to know of this program, once all that can be is checked."""
         graph, digest = self.graph, self.graph.digest()
         signature = parse_signature(signature_document)
         counts = len(graph.inputs), len(graph.outputs)
@@ -133,14 +144,19 @@ class GraphProgram:
             types = graph.bind(inputs)
             outputs = [describe_type(types[number]) for number in graph.outputs]
         written = signature and signature.model_dump(mode="json")
-        return {
+        names = output_names(signature) if signature else [None] * len(outputs)
+        description = {
             "digest": digest,
             "etag": hashlib.sha256(to_json([digest, written])).hexdigest(),
             "inputs": [each.model_dump(mode="json", exclude_none=True) for each in graph.inputs],
-            "outputs": outputs,
+            "outputs": [
+                output if name is None else {"name": name} | output
+                for name, output in zip(names, outputs, strict=True)
+            ],
             "nodes": self.node_count,
             "signature": written,
         }
+        return {"description": description, "carries": list(self.constants), "lacks": self.lacks()}
 
 
 def describe_type(tensor: TensorType) -> dict[str, Any]:

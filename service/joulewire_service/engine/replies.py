@@ -3,21 +3,22 @@
 Each kind of reply is made before the run, so that one which cannot be given is refused first.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from joulewire_protocol.buffers import PrivatePool
-from joulewire_protocol.codecs import Codec, Message, bundle, json
+from joulewire_protocol.codecs import BY_NAME, Chunks, Message, bundle, json
 from joulewire_protocol.codecs.layout import Layout
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_service.engine.config import Config
 from joulewire_service.engine.holdings import Host
 from joulewire_service.engine.programs import describe_type
+from joulewire_service.inference import outputs as inference
 
-# The most that one element takes once encoded, where that is not its own size.
-_ENCODED_BYTES = {"json": 26, "ref": 8}
+Encoder: TypeAlias = Callable[[list[Array]], Sequence[Chunks]]
+_TEXT_BYTES = 26  # the most that a real number takes in JSON
 
 
 class Packed(NamedTuple):
@@ -69,28 +70,42 @@ class Bundled:
 
 
 class Encoded:
-    """The outputs are encoded after the run. For JSON, that is the list of tensors alone."""
+    """The outputs are encoded after the run, into one or more buffers."""
 
     def __init__(
-        self,
-        types: Sequence[TensorType],
-        host: Host,
-        codec: Codec,
-        pool: PrivatePool,
-        config: Config,
+        self, types: Sequence[TensorType], host: Host, encode: Encoder, pool: PrivatePool
     ) -> None:
-        self._host = host
-        self._encode = json.encode_tensors if codec.name == "json" else codec.encode
-        self._encode(Message([np.empty(0, tensor.dtype) for tensor in types]))
-        size = sum(t.nbytes + 2 * t.size * _ENCODED_BYTES.get(codec.name, 0) for t in types)
-        config.check(
-            "memory_bytes", size, f"the memory needed to write the outputs as {codec.name}"
-        )
+        self._host, self._encode = host, encode
+        encode([np.empty(0, tensor.dtype) for tensor in types])  # refuses a dtype or a count
         self.outputs = [array_in(pool.allocate(tensor.nbytes), tensor) for tensor in types]
 
     def pack(self) -> Packed:
-        buffer = join(self._encode(Message(self.outputs)), self._host)
-        return Packed([], [buffer], len(buffer))
+        buffers = [join(chunks, self._host) for chunks in self._encode(self.outputs)]
+        return Packed([], buffers, sum(map(len, buffers)))
+
+
+def reply_for(
+    task: dict[str, Any], types: Sequence[TensorType], host: Host, pool: PrivatePool, config: Config
+) -> Reply:
+    codec, names = task["reply"], task.get("names", ())
+    if task["options"]["keep"]:
+        return Kept(types, host)
+    if codec == "bundle":
+        return Bundled(types, host)
+    wanted = [inference.Wanted(*each) for each in task.get("wanted", ())]
+
+    def encode(outputs: list[Array]) -> Sequence[Chunks]:
+        if codec == "inference":
+            return inference.encode(outputs, wanted)
+        # The server wraps JSON's list of tensors, since only it has the report.
+        whole = json.encode_tensors if codec == "json" else BY_NAME[codec].encode
+        return [whole(Message(outputs, names))]
+
+    as_text = codec == "json" or not all(each.binary for each in wanted)
+    element_bytes = _TEXT_BYTES if as_text else 8 * (codec == "ref")
+    size = sum(2 * max(tensor.nbytes, tensor.size * element_bytes) for tensor in types)
+    config.check("memory_bytes", size, "the memory needed to encode the outputs")
+    return Encoded(types, host, encode, pool)
 
 
 def join(chunks: Sequence[bytes | memoryview], host: Host) -> Array:

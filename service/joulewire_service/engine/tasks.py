@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from joulewire_protocol.buffers import PrivatePool
-from joulewire_protocol.codecs import BY_NAME, Message, bundle
+from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.errors import JoulewireError, LimitError
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Array
@@ -18,6 +19,7 @@ from joulewire_service.engine.holdings import Holdings, Host, decode
 from joulewire_service.engine.plans import Plan, Planner
 from joulewire_service.engine.programs import GraphProgram, Program
 from joulewire_service.engine.trials import Trials
+from joulewire_service.inference.requests import InferenceRequest, all_binary, inflate
 from joulewire_service.usage import Stopwatch, Usage
 from joulewire_service.verification import verify
 
@@ -50,7 +52,9 @@ class Engine:
             if task["kind"] == "run":
                 return self._run(task, body)
             if task["kind"] == "inspect":
-                return _inspection(*self._holdings.inspect(task["program"])), []
+                return self._holdings.inspect(task["program"]), []
+            if task["kind"] == "simplify":
+                return self._simplify(task, body)
             return self._try(task), []
         except JoulewireError:
             raise
@@ -72,9 +76,15 @@ class Engine:
 
     def _run(self, task: Task, body: Array) -> Answer:
         options = RunOptions.model_validate(task["options"])
-        call, program, message = self._bind(task["program"], task["codec"], body)
+        if task["codec"] == "inference":
+            json_bytes, limits = task["json_bytes"], self._config.codec_limits
+            request = InferenceRequest.parse(body.data, json_bytes, limits)
+            message = request.tensors(body, json_bytes, limits)
+        else:
+            message = decode(task["codec"], body, self._config)
+        call, program = self._bind(task["program"], task["codec"], message)
         plan, compiling = self._planner.plan(call, options.executor, options.precision)
-        reply = self._reply(plan, task["reply"], keep=options.keep)
+        reply = replies.reply_for(task, plan.outputs, self._host, self._pool, self._config)
 
         stopwatch = Stopwatch()
         transfer_seconds = self._execute(plan, call, reply.outputs)
@@ -114,16 +124,18 @@ class Engine:
             assert isinstance(program, GraphProgram)
             arrays = [constant.array for constant in program.constants.values()]
             alone = Message(arrays, list(program.constants), {"graph": message.fields["graph"]})
-            fields["inspection"] = _inspection(program, alone)
+            fields["inspection"] = program.inspection()
             buffers = [*buffers, replies.join(bundle.encode(alone), self._host)]
         return fields, buffers
 
-    def _reply(self, plan: Plan, codec: str, *, keep: bool) -> replies.Reply:
-        if keep:
-            return replies.Kept(plan.outputs, self._host)
-        if codec == "bundle":
-            return replies.Bundled(plan.outputs, self._host)
-        return replies.Encoded(plan.outputs, self._host, BY_NAME[codec], self._pool, self._config)
+    def _simplify(self, task: Task, body: Array) -> Answer:
+        """Inflate an inference request, and turn its JSON data into binary."""
+        if task["encoding"]:
+            inflated = inflate(body.data, task["encoding"], self._config.max_body_bytes)
+            body = np.frombuffer(inflated, np.uint8)
+        self._config.check_json(task["json_bytes"] or len(body))
+        chunks, json_bytes = all_binary(body, task["json_bytes"], self._config.codec_limits)
+        return {"json_bytes": json_bytes}, [replies.join(chunks, self._host)]
 
     def _execute(self, plan: Plan, call: Call, outputs: Sequence[Array]) -> float:
         try:
@@ -141,18 +153,10 @@ class Engine:
             usage = self._trials.repeat(key, task["executor"], task["precision"], task["count"])
             return {"usage": usage}
         ((details, body),) = self._host.fetch([key])
-        self._trials.begin(key, self._bind(task["program"], details["codec"], body)[0])
+        message = decode(details["codec"], body, self._config)
+        self._trials.begin(key, self._bind(task["program"], details["codec"], message)[0])
         return {}
 
-    def _bind(self, key: str | None, codec: str, body: Array) -> tuple[Call, Program, Message]:
-        message = decode(codec, body, self._config)
+    def _bind(self, key: str | None, codec: str, message: Message) -> tuple[Call, Program]:
         program, inputs = find_program(key, message, self._holdings, self._config)
-        return bind(program, inputs, self._holdings, from_ref=codec == "ref"), program, message
-
-
-def _inspection(program: GraphProgram, message: Message) -> dict[str, Any]:
-    return {
-        "description": program.describe(message.fields.get("signature")),
-        "carries": list(program.constants),
-        "lacks": program.lacks(),
-    }
+        return bind(program, inputs, self._holdings, from_ref=codec == "ref"), program

@@ -36,6 +36,8 @@ class ProgramStore:
         self._directory = DataDirectory(settings.data_dir)
         self._named: dict[str, StoredProgram] = {}
         self._cached: OrderedDict[str, StoredProgram] = OrderedDict()  # by last use
+        self._mounted: dict[str, StoredProgram] = {}  # from --models, and so never written
+        self.unavailable: dict[str, str] = {}  # those that failed to load, with an error code
         self._writing = asyncio.Lock()
         self.damaged: list[dict[str, str]] = []
         for name, codec, description, body in self._directory.load(self._report_damage):
@@ -49,18 +51,18 @@ class ProgramStore:
         return {"name": name} | (BUILT_INS[name] if program is None else program.description)
 
     def names(self) -> list[str]:
-        return [*BUILT_INS, *sorted(self._named)]
+        return [*BUILT_INS, *sorted(self._named | self._mounted)]
 
     def get(self, name: str) -> StoredProgram | None:
         """The program of a name or digest; None for a built-in, which workers already have."""
         if name in BUILT_INS:
             return None
-        if name in self._named:
-            return self._named[name]
+        if program := self._mounted.get(name) or self._named.get(name):
+            return program
         if name in self._cached:
             self._touch(name)
             return self._cached[name]
-        for program in self._named.values():
+        for program in (*self._named.values(), *self._mounted.values()):
             if program.description["digest"] == name:
                 return program
         raise ProgramNotFoundError(
@@ -91,8 +93,21 @@ class ProgramStore:
         self._touch(digest)
         self._make_room()
 
+    def mount(self, name: str, program: StoredProgram) -> None:
+        self.check_writable(name)
+        self._check_room(self._named, [program])
+        if name in self._named:
+            log.warning("the model %s hides the registered program of that name", name)
+        self._mounted[name] = program
+
+    def check_writable(self, name: str) -> None:
+        if check_name(name) in BUILT_INS:
+            raise RequestError(f"{name} is built in, and cannot be changed; choose another name")
+        if name in self._mounted:
+            raise RequestError(f"{name} is served from the server's --models; choose another name")
+
     async def register(self, name: str, program: StoredProgram) -> None:
-        check_writable(name)
+        self.check_writable(name)
         async with self._writing:
             others = {other: held for other, held in self._named.items() if other != name}
             if len(others) >= (most := self._settings.max_programs):
@@ -107,7 +122,7 @@ class ProgramStore:
         if name in self._cached:
             self._evict(name)
             return
-        check_writable(name)
+        self.check_writable(name)
         async with self._writing:
             self.get(name)
             await asyncio.to_thread(self._directory.delete, name)
@@ -125,14 +140,17 @@ class ProgramStore:
                     self._evict(other)
 
     def _check_room(self, named: dict[str, StoredProgram], added: list[StoredProgram]) -> None:
-        size, limit = _size([*named.values(), *added]), self._settings.max_program_bytes
+        size, limit = (
+            _size([*named.values(), *self._mounted.values(), *added]),
+            self._settings.max_program_bytes,
+        )
         if size > limit:
             raise over_limit("the size of all programs", size, "max_program_bytes", limit)
 
     def _make_room(self) -> None:
         while self._cached and (
             len(self._cached) > self._settings.max_programs
-            or _size([*self._named.values(), *self._cached.values()])
+            or _size([*self._named.values(), *self._mounted.values(), *self._cached.values()])
             > self._settings.max_program_bytes
         ):
             self._evict(next(iter(self._cached)))
@@ -140,11 +158,6 @@ class ProgramStore:
     def _report_damage(self, path: Path, reason: str) -> None:
         log.warning("skipped the damaged program %s: %s; register it again", path, reason)
         self.damaged.append({"entry": path.name, "reason": reason})
-
-
-def check_writable(name: str) -> None:
-    if check_name(name) in BUILT_INS:
-        raise RequestError(f"{name} is built in, and cannot be changed; choose another name")
 
 
 def _size(programs: list[StoredProgram]) -> int:

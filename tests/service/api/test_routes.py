@@ -40,7 +40,7 @@ def test_the_examples_in_the_api_docs_work(server):
                 }
                 body = operation["requestBody"]["content"]["application/json"]["example"]
                 reply = server.http.request(
-                    method, path.format(name="twice"), params=query, json=body
+                    method, path.format(name="twice", version=1), params=query, json=body
                 )
                 replies[path] = reply.raise_for_status().json()
     product = {"dtype": "float64", "shape": [2, 1], "data": [17, 39]}

@@ -18,6 +18,15 @@ def test_the_quick_cases_cover_every_op():
     assert {row.op for case in QUICK for row in case.prepare()[0]} == ops
 
 
+@pytest.mark.parametrize("case", QUICK)
+def test_wiring_counts_the_values_that_the_type_rules_give(case):
+    _, block, arguments = case.prepare()
+    count = len(block.value_types(list(map(TensorType.of, arguments))))
+    block.model_copy(update={"outputs": (count - 1,)}).check_wiring(len(arguments))
+    with pytest.raises(ValueError, match=f"only {count} values"):
+        block.model_copy(update={"outputs": (count,)}).check_wiring(len(arguments))
+
+
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("case", CASES)
 def test_values(case, executor):

@@ -1,0 +1,142 @@
+"""Computing on the server, beside doing it in the caller's own process."""
+
+import os
+import time
+from functools import partial
+from statistics import geometric_mean
+
+import numpy as np
+
+import joulewire as jw
+from benchmarks import kernels
+from benchmarks.measuring import Goal, Table, in_turns, milliseconds, timed
+from benchmarks.processes import running
+
+# OpenBLAS and onnxruntime spin for a while after a call, which would tax whoever comes next.
+_PAUSE_SECONDS = 0.2
+
+
+def _side_by_side(here, there, *, tolerance=1e-4, calls=3, rounds=5):
+    expected = here()
+
+    def check(actual):
+        found = jw.compare(actual, expected, rtol=tolerance, atol=tolerance)
+        if not found.passed:
+            raise SystemExit(f"a wrong result: {found}")
+
+    sides = {"here": here, "there": there}
+    contenders = {side: timed(call, check, calls, _PAUSE_SECONDS) for side, call in sides.items()}
+    return in_turns(contenders, rounds).values()
+
+
+def _value_of(client, *arguments, **options):
+    return client.run(*arguments, **options).value
+
+
+def ten_kernels():
+    rows, speedups = [], []
+    with running("ours") as (ours,), ours.sdk() as client:
+        for name, kernel, inputs in kernels.cases():
+            residents = [client.put(array) for array in inputs]
+            tolerance = 1e-4 if inputs[0].dtype == np.float32 else 1e-9
+            served = partial(_value_of, client, kernel, *residents)
+            here, there = _side_by_side(partial(kernel, *inputs), served, tolerance=tolerance)
+            speedups.append(here / there)
+            rows.append([name, milliseconds(here), milliseconds(there), f"{here / there:.2f}"])
+            for resident in residents:
+                resident.delete()
+    goals = [
+        Goal(
+            "ten kernels' speed-up over NumPy, geometric mean", geometric_mean(speedups), at_least=2
+        ),
+        Goal("the least of those", min(speedups), at_least=0.7),
+    ]
+    title = "Kernels with resident inputs, tracing and the reply included: median ms"
+    return Table(title, ["", "local NumPy", "joulewire", "speed-up"], rows, goals)
+
+
+def contraction():
+    """The server's own `run_seconds`, since the goal is about the executor and not the wire."""
+    a, b = kernels.normal(2, 1536, 1536)
+    stack = kernels.normal(64, 256, 256)
+    cases = {
+        "batched, 64 x 256²": (lambda x, y: x @ y, stack, stack),
+        "transposed, 1536²": (lambda x, y: x.T @ y.T, a, b),
+        "sliced, 1400² of 1536²": (lambda x, y: x[100:1500, 50:1450] @ y[:1400, 136:], a, b),
+    }
+    rows, goals = [], []
+    with running("ours") as (ours,), ours.sdk() as client:
+        for name, (product, *inputs) in cases.items():
+            residents = [client.put(array) for array in inputs]
+            check = partial(np.testing.assert_allclose, desired=product(*inputs), atol=1e-3)
+
+            def served(product=product, residents=residents, check=check):
+                time.sleep(_PAUSE_SECONDS)
+                results = [client.run(product, *residents, executor="reference") for _ in range(3)]
+                for result in results:
+                    check(result.value)
+                return [result.report.timing.run_seconds for result in results]
+
+            local = timed(partial(product, *inputs), check, 3, _PAUSE_SECONDS)
+            here, there = in_turns({"here": local, "there": served}, 7).values()
+            rows.append([name, milliseconds(here), milliseconds(there)])
+            goals.append(Goal(f"`dot_general` / `np.matmul`, {name}", there / here, 1.1))
+    title = "`dot_general` of float32 on the reference: median ms"
+    return Table(title, ["", "`np.matmul`", "`run_seconds`"], rows, goals)
+
+
+def minilm():
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session, model = onnxruntime.InferenceSession(path), jw.load(path)
+    names = [output.name for output in session.get_outputs()]
+    rows, goals = [], []
+    with running("ours") as (ours,), ours.sdk() as client:
+        for batch, calls in ((1, 20), (32, 2)):
+            tokens = kernels.RANDOM.integers(1000, 20_000, (batch, 128))
+            feed = {
+                "input_ids": tokens,
+                "attention_mask": tokens * 0 + 1,
+                "token_type_ids": tokens * 0,
+            }
+
+            def local(feed=feed):
+                return dict(zip(names, session.run(None, feed), strict=True))
+
+            here, there = _side_by_side(local, partial(_value_of, client, model, feed), calls=calls)
+            rows.append([f"{batch} x 128 tokens", milliseconds(here), milliseconds(there)])
+            goals.append(Goal(f"MiniLM served / onnxruntime, {batch} x 128", there / here, 1.3))
+    title = "all-MiniLM-L6-v2: median ms"
+    return Table(title, ["", "onnxruntime, in-process", "joulewire, served"], rows, goals)
+
+
+def large_matmul():
+    """Only where the server has a GPU; JAX then runs in this process too."""
+    with running("ours") as (ours,), ours.sdk() as client:
+        if client.info()["devices"][0]["kind"] != "gpu":
+            return None
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        import jax
+
+        a = kernels.normal(8192, 8192, scale=1 / 90).astype("bfloat16")
+        on_card, resident, matmul = jax.device_put(a), client.put(a), jax.jit(lambda x: x @ x)
+        expected = np.asarray(matmul(on_card))
+        reports = []
+
+        def served():
+            result = client.run("matmul", resident, resident)
+            if not jw.compare(result.value, expected, atol=1e-3, rtol=0.02).passed:
+                raise SystemExit("a wrong result")
+            reports.append(result.report)
+            return [result.report.timing.run_seconds]
+
+        local = timed(lambda: matmul(on_card).block_until_ready(), np.asarray)
+        here, there = in_turns({"here": local, "there": served}, 15).values()
+    speed = a.nbytes / min(report.timing.transfer_seconds for report in reports) / 1e9
+    rows = [["8192² bfloat16", milliseconds(here), milliseconds(there), f"{speed:.1f}"]]
+    goals = [Goal("GPU matmul's `run_seconds` / JAX in-process", there / here, 1.1)]
+    return Table(
+        "A resident matmul: median ms", ["", "JAX", "`run_seconds`", "download GB/s"], rows, goals
+    )

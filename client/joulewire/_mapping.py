@@ -1,0 +1,152 @@
+"""Many runs of one program: a bounded number in flight, results in order, and their total."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from joulewire._core import Core, frozen
+from joulewire._exchange import Steps
+from joulewire._resident import Drive
+from joulewire._results import Result
+from joulewire._targets import Runnable
+from joulewire_protocol.errors import RequestError
+from joulewire_protocol.options import RunOptions
+from joulewire_protocol.reports import Method
+from joulewire_protocol.units import format_joules
+
+_WEAKEST_LAST = get_args(Method)
+
+
+class _Mapping:
+    """The totals cover the results yielded so far. They are None if any run's energy is unknown."""
+
+    def __init__(
+        self,
+        core: Core,
+        drive: Drive,
+        program: Runnable,
+        inputs: Iterable[Any],
+        in_flight: int | None,
+        progress: bool,
+        options: dict[str, Any],
+    ) -> None:
+        RunOptions.parse(options)
+        if in_flight is not None and in_flight < 1:
+            raise RequestError(f"in_flight is {in_flight}; it must be 1 or more")
+        self._core, self._drive, self._program, self._inputs = core, drive, program, inputs
+        self._in_flight, self._progress, self._options = in_flight, progress, options
+        self.count = 0
+        self.joules: float | None = 0.0
+        self.low_joules: float | None = 0.0
+        self.high_joules: float | None = 0.0
+        self.method: Method | None = None  # the weakest of the runs' methods
+
+    def __str__(self) -> str:
+        if not self.joules:
+            return f"{self.count:,} runs, energy {self.method or 'none'}"
+        low, high = format_joules(self.low_joules), format_joules(self.high_joules)
+        return (
+            f"{self.count:,} runs, {format_joules(self.joules)} {self.method} "
+            f"(between {low} and {high})"
+        )
+
+    def _window(self) -> Steps[int]:
+        """Enough to keep every worker busy while the next job travels."""
+        return self._in_flight or max(2 * len((yield from self._core.info())["workers"]), 4)
+
+    def _prepare(self, item: Any) -> Steps[Steps[Result]]:
+        """What must happen before the next item is drawn; it gives the steps that remain."""
+        arguments = item if type(item) is tuple else (item,)
+        program = frozen(self._program, arguments)
+        signature = (yield from self._core.targets.resolve(program)).signature
+        if not isinstance(self._inputs, Sequence | np.ndarray) and not (
+            signature and signature.written
+        ):
+            arguments = _snapshot(arguments)  # a generator may refill the array that it yielded
+        return self._core.run(program, arguments, None, **self._options)
+
+    def _count(self, result: Result, advance: Callable[[], None]) -> Result:
+        energy = result.report.energy
+        self.count += 1
+        self.method = max(self.method or energy.method, energy.method, key=_WEAKEST_LAST.index)
+        for name in ("joules", "low_joules", "high_joules"):
+            total, more = getattr(self, name), getattr(energy, name)
+            setattr(self, name, None if None in (total, more) else total + more)
+        advance()
+        return result
+
+    @contextmanager
+    def _following(self) -> Iterator[Callable[[], None]]:
+        if not self._progress:
+            yield lambda: None
+            return
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+            total = len(self._inputs) if isinstance(self._inputs, Sized) else None
+            task = bar.add_task(str(self), total=total)
+            yield lambda: bar.update(task, advance=1, description=str(self))
+
+
+class Results(_Mapping):
+    """Yields `Result`s; has `count`, `joules`, `low_joules`, `high_joules` and `method`."""
+
+    _results: Iterator[Result] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        self._results = self._results or self._generate()
+        return next(self._results)
+
+    def _generate(self) -> Iterator[Result]:
+        window = self._drive(self._window())
+        pending: deque[Future[Result]] = deque()
+        pool = ThreadPoolExecutor(window, "joulewire-map")
+        try:
+            with self._following() as advance:
+                for item in self._inputs:
+                    pending.append(pool.submit(self._drive, self._drive(self._prepare(item))))
+                    if len(pending) == window:
+                        yield self._count(pending.popleft().result(), advance)
+                while pending:
+                    yield self._count(pending.popleft().result(), advance)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class AsyncResults(_Mapping):
+    """`Results`, for `async for`."""
+
+    async def __aiter__(self) -> AsyncIterator[Result]:
+        window = await self._drive(self._window())
+        pending: deque[asyncio.Task[Result]] = deque()
+        try:
+            with self._following() as advance:
+                for item in self._inputs:
+                    steps = await self._drive(self._prepare(item))
+                    pending.append(asyncio.create_task(self._drive(steps)))
+                    if len(pending) == window:
+                        yield self._count(await pending.popleft(), advance)
+                while pending:
+                    yield self._count(await pending.popleft(), advance)
+        finally:
+            for task in pending:
+                task.cancel()
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map(_snapshot, value))
+    return value
