@@ -139,13 +139,13 @@ def test_a_narrow_output_does_not_loosen_a_wide_one():
 
 def test_the_search_takes_few_compilations():
     def chain(x):
-        for step in range(300):
-            x = np.cos(x) if step == 123 else x * 0.999 + 0.01
+        for step in range(100):
+            x = np.cos(x) if step == 43 else x * 0.999 + 0.01
         return x
 
     subject = one_wrong_element("cosine", 0.1)
     assert_blames(verified(chain, normal(8), subject=subject).divergence, "cosine", chain, "np.cos")
-    assert subject.compilations <= 1 + 2 * math.log2(1500) + 3
+    assert subject.compilations <= 1 + 2 * math.log2(500) + 3
 
 
 def test_a_fault_that_needs_two_nodes_compiled_together_is_located():
@@ -222,7 +222,9 @@ def test_kmeans_may_flip_labels_at_near_ties_and_nowhere_else():
         labels[1234] = (labels[1234] + 1) % 6
         centres[2, 1] *= 1.01
 
-    labels, centres = verified(kmeans, *cloud(200_000, 2), subject=Backwards(), spoil=spoil).outputs
+    no_search = {"timeout": 1e-9}
+    found = verified(kmeans, *cloud(200_000, 2), subject=Backwards(), spoil=spoil, **no_search)
+    labels, centres = found.outputs
     assert labels.excused > 0
     assert [each.index for each in (*labels.offenders, *centres.offenders)] == [(1234,), (2, 1)]
 

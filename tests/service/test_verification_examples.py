@@ -1,3 +1,4 @@
+import math
 import runpy
 from pathlib import Path
 
@@ -21,7 +22,12 @@ def call(path):
 @pytest.mark.parametrize("precision", ["native", "float64", "float32", "bfloat16", "float16"])
 def test_no_example_raises_an_alarm(path, precision):
     found = verified(*call(path), precision=precision)
-    assert found.passed, str(found)
+    if (path.stem, precision) == ("conjugate_gradient", "float16"):
+        # A true alarm: the residual underflows float16, and the result is NaN.
+        assert not found.passed
+        assert math.isnan(found.outputs[0].offenders[0].actual)
+    else:
+        assert found.passed, str(found)
 
 
 def test_one_wrong_element_of_any_example_is_caught(path):
