@@ -8,7 +8,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--ray", action="store_true", help="put every server's workers on Ray")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ray: needs a Ray cluster; run by .ci/cluster")
+    config.addinivalue_line("markers", "one_machine: left out when the workers are on Ray")
+    if config.getoption("ray"):
+        from tests.support import cluster, servers
+
+        if not cluster.is_isolated():
+            raise pytest.UsageError("--ray needs a network namespace: use .ci/cluster")
+        servers.default_cluster = cluster.shared_cluster
+        config.add_cleanup(cluster.shared_lifetime.close)
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = "one_machine" if config.getoption("ray") else "ray"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(unwanted)])
+    items[:] = [item for item in items if not item.get_closest_marker(unwanted)]
     if (
         shutil.which("nvidia-smi")
         and not subprocess.run("nvidia-smi", capture_output=True).returncode

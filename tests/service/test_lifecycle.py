@@ -146,7 +146,7 @@ def test_sigterm_drains_and_a_restart_finds_all_that_is_sound(tmp_path):
         worker.resume()
         assert_identical(running.result().value, LARGE + 3)
         assert server.process.wait(30) == 0
-        assert not worker.is_running()
+        wait_until(lambda: has_ended(worker))
     (entry,) = [p for p in (tmp_path / "data/programs").iterdir() if b'"damaged"' in p.read_bytes()]
     entry.write_bytes(entry.read_bytes()[:-1] + b"\1")
 
@@ -179,7 +179,8 @@ def test_sigkill_in_the_middle_of_writes_loses_nothing_and_leaves_no_process(tmp
         pool.submit(client.run, endless, ONE)
         writer = pool.submit(keep_registering, client)
         wait_until(lambda: len(acknowledged) > 10)
-        workers = psutil.Process(server.process.pid).children()
+        workers = [psutil.Process(each["pid"]) for each in server.info()["workers"]]
+        workers += psutil.Process(server.process.pid).children()
         server.process.kill()
         assert isinstance(writer.exception(), jw.ConnectError)
     wait_until(lambda: all(map(has_ended, workers)))

@@ -13,17 +13,19 @@ import psutil
 import joulewire as jw
 
 TOKEN = "a-secret-for-tests"
+default_cluster = None  # under `pytest --ray`, a function that gives it
 
 
 def clean_environment():
     return {key: value for key, value in os.environ.items() if not key.startswith("JOULEWIRE_")}
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, seconds=120):
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        waited_seconds = time.monotonic() - start
+        assert waited_seconds < seconds, "it never happened"
+        time.sleep(0.02 + min(waited_seconds / 20, 0.3))
     return value
 
 
@@ -53,6 +55,9 @@ class Server:
     def info(self):
         return self.http.get("/v1/info").json()
 
+    def is_ready(self):
+        return self.http.get("/health/ready").status_code == 200
+
     def wait_for(self, *, workers=None, busy=None, queued=None):
         def reached():
             info = self.info()
@@ -71,15 +76,20 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, token=TOKEN, workers=1, launcher=()):
+def serving(folder, *flags, token=TOKEN, workers=1, launcher=(), cluster=None):
+    """It has a worker when it is yielded, unless it is given a cluster of its own."""
     command = [*launcher, sys.executable, "-m", "joulewire_service", "--port=0"]
     command += [f"--data-dir={folder / 'data'}", f"--workers={workers}", *flags]
+    if cluster or default_cluster:
+        command.append(f"--ray={(cluster or default_cluster()).address}")
     environment = clean_environment() | ({"JOULEWIRE_TOKEN": token} if token else {})
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, stderr=log, env=environment)
     try:
         server = Server(process, folder / "log", token)
         with server.http:
+            if default_cluster and not cluster:
+                wait_until(server.is_ready)
             yield server
     finally:
         process.kill()

@@ -1,87 +1,145 @@
-"""Keeps this machine's worker processes alive, and owns the ledger that they share."""
+"""Keeps one machine's workers alive, each on its own card, and owns the ledger that they share.
+
+The machine is the server's own, or a node of a cluster.
+"""
 
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from joulewire_protocol.errors import JoulewireError
 from joulewire_service import metrics, system
 from joulewire_service.energy import Ledger, open_ledger
-from joulewire_service.engine.config import Config, worker_environment
-from joulewire_service.memory import Memory
-from joulewire_service.scheduler import Scheduler
+from joulewire_service.engine.config import worker_environment
 from joulewire_service.settings import GIB, Settings
-from joulewire_service.workers.local import LocalWorker
+from joulewire_service.usage import Device
+from joulewire_service.workers.cards import VISIBLE_CARDS, find_cards
 
 log = logging.getLogger(__name__)
 _LONGEST_PAUSE_SECONDS = 30
 
 
-def default_cpu_workers() -> int:
+class Process(Protocol):
+    """A worker, as its own machine sees it."""
+
+    pid: int
+    device: Device
+    ledger: Ledger
+    gone: asyncio.Event
+
+    async def ready(self) -> object: ...
+
+    def kill(self) -> None: ...
+
+
+ProcessType = TypeVar("ProcessType", bound=Process)
+
+
+def default_cpu_workers(cores: int) -> int:
     """Two at least, where memory allows, so that one long job does not hold up short ones."""
-    return max(min(max(system.cpu_count() // 4, 2), 8, system.memory_bytes() // (GIB // 2)), 1)
+    return max(min(max(cores // 4, 2), 8, system.memory_bytes() // (GIB // 2)), 1)
+
+
+def log_meters(node: str, meters: list[dict[str, Any]]) -> None:
+    for meter in meters:
+        state = "live" if meter["live"] else "not live"
+        log.info("on %s, meter %s is %s: %s", node, meter["source"], state, meter["detail"])
 
 
 @asynccontextmanager
-async def local_workers(
-    settings: Settings, memory: Memory, scheduler: Scheduler
-) -> AsyncIterator[None]:
-    """Enters once one worker is ready, or raises why none can start; the others follow."""
-    config = Config.of(settings)
-    first = await _start(config, memory)
+async def keep_workers(
+    settings: Settings,
+    cores: int,
+    spawn: Callable[[Mapping[str, str]], ProcessType],
+    add: Callable[[ProcessType], None],
+    remove: Callable[[ProcessType], None],
+) -> AsyncIterator[Ledger]:
+    """Enters once each device has a worker, or raises why one cannot start; the others follow."""
+    cards = await asyncio.to_thread(find_cards) if settings.device in ("auto", "gpu") else []
+    views = [{VISIBLE_CARDS: card} for card in cards[: settings.workers]] or [{}]
+    environments = [worker_environment(os.environ) | view for view in views]
+    firsts = await _start(spawn, *environments)
+    devices = [worker.device for worker in firsts]
+    count = settings.workers or (default_cpu_workers(cores) if devices[0].kind == "cpu" else 0)
+    # Starting takes a core for seconds, so half of them are left to the jobs.
+    starting = asyncio.Semaphore(max(cores // 2, 1))
+
+    async def restart(environment: Mapping[str, str]) -> ProcessType:
+        async with starting:
+            return (await _start(spawn, environment))[0]
+
+    def enrol(worker: ProcessType) -> None:
+        worker.ledger = ledger
+        add(worker)
+
     ledger = open_ledger(
-        [first.device],
+        devices,
         powercap_dir=settings.powercap_dir,
         cpu_watts=settings.cpu_watts,
         accelerator_watts=settings.accelerator_watts,
     )
-    for meter in ledger.describe():
-        state = "live" if meter["live"] else "not live"
-        log.info("meter %s is %s: %s", meter["source"], state, meter["detail"])
-    count = settings.workers or (default_cpu_workers() if first.device.kind == "cpu" else 1)
     keepers = [
-        asyncio.create_task(_keep(worker, config, memory, ledger, scheduler))
-        for worker in (first, *[None] * (count - 1))
+        asyncio.create_task(
+            _keep(worker, partial(restart, environments[slot % len(firsts)]), enrol, remove)
+        )
+        for slot, worker in enumerate([*firsts, *[None] * (count - len(firsts))])
     ]
-    await asyncio.sleep(0)  # lets the first keeper hand its worker to the scheduler
-    try:
-        yield
-    finally:
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.wait(keepers)
-        ledger.close()
+    with closing(ledger):
+        try:
+            await asyncio.sleep(0)  # lets the first keepers hand their workers over
+            yield ledger
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            await asyncio.wait(keepers)
 
 
-async def _start(config: Config, memory: Memory) -> LocalWorker:
-    worker = LocalWorker(config, memory, worker_environment(os.environ))
+async def _start(
+    spawn: Callable[[Mapping[str, str]], ProcessType], *environments: Mapping[str, str]
+) -> list[ProcessType]:
+    """One worker for each environment, or none."""
+    workers = [spawn(environment) for environment in environments]
     try:
-        return await worker.ready()
+        outcomes = await asyncio.gather(*(w.ready() for w in workers), return_exceptions=True)
+        for environment, outcome in zip(environments, outcomes, strict=True):
+            if isinstance(outcome, JoulewireError) and len(workers) > 1:
+                raise type(outcome)(
+                    f"card {environment[VISIBLE_CARDS]}: {outcome}; to do without that card, "
+                    f"list the others in {VISIBLE_CARDS}"
+                )
+            if isinstance(outcome, BaseException):
+                raise outcome
     except BaseException:
-        worker.kill()
+        for worker in workers:
+            worker.kill()
         raise
+    return workers
 
 
 async def _keep(
-    worker: LocalWorker | None, config: Config, memory: Memory, ledger: Ledger, scheduler: Scheduler
+    worker: ProcessType | None,
+    start: Callable[[], Awaitable[ProcessType]],
+    add: Callable[[ProcessType], None],
+    remove: Callable[[ProcessType], None],
 ) -> None:
     pause_seconds = 0.1
     while True:
         try:
-            worker = worker or await _start(config, memory)
+            worker = worker or await start()
         except (JoulewireError, OSError) as error:
             log.warning("a worker failed to start, and will be tried again: %s", error)
             await asyncio.sleep(pause_seconds)
             pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
             continue
-        worker.ledger = ledger
-        scheduler.add(worker)
+        add(worker)
         try:
             await worker.gone.wait()
         finally:
-            scheduler.remove(worker)
+            remove(worker)
             worker.kill()
             await worker.gone.wait()
         log.warning("worker %d is gone; starting another", worker.pid)

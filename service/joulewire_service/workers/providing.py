@@ -1,15 +1,34 @@
 """Chooses where the workers come from."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 
+from joulewire_service import system
+from joulewire_service.engine.config import Config
 from joulewire_service.memory import Memory
 from joulewire_service.scheduler import Scheduler
 from joulewire_service.settings import Settings
-from joulewire_service.workers.machine import local_workers
+from joulewire_service.workers.local import LocalWorker
+from joulewire_service.workers.machine import keep_workers, log_meters
+from joulewire_service.workers.ray.cluster import ray_workers
 
 
 def provide_workers(
     settings: Settings, memory: Memory, scheduler: Scheduler
 ) -> AbstractAsyncContextManager[None]:
     """While it is entered, workers are added to the scheduler and removed as they come and go."""
-    return local_workers(settings, memory, scheduler)
+    if settings.ray is None:
+        return _local_workers(settings, memory, scheduler)
+    return ray_workers(settings, scheduler)
+
+
+@asynccontextmanager
+async def _local_workers(
+    settings: Settings, memory: Memory, scheduler: Scheduler
+) -> AsyncIterator[None]:
+    spawn = partial(LocalWorker, Config.of(settings), memory)
+    cores = system.cpu_count()
+    async with keep_workers(settings, cores, spawn, scheduler.add, scheduler.remove) as ledger:
+        log_meters(LocalWorker.node, ledger.describe())
+        yield
