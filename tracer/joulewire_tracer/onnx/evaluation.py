@@ -78,7 +78,7 @@ class Evaluator:
             operands = [items[name] if name else None for name in node.inputs]
             results = self._blamed(node, operands, items)
             items.update(zip(node.outputs, results, strict=False))
-        return [items[name] for name in graph.outputs]
+        return [items[name] if name else None for name in graph.outputs]
 
     def value(self, item: Item) -> Value:
         """A tensor as a value of the graph. The model's own constants are not copied."""
@@ -106,8 +106,9 @@ class Evaluator:
             self._count(1)
             with located(node.label):
                 results = self._node(node, operands, items)
-            if len(results) < len(node.outputs):
-                raise UnsupportedError(f"only its first {len(results)} outputs are supported")
+            for place, name in enumerate(node.outputs):
+                if name and (place >= len(results) or (node.domain and results[place] is None)):
+                    raise UnsupportedError(f"it cannot give its output {name!r:.80}")
             return results
         except LimitError:
             raise
@@ -193,7 +194,9 @@ class Evaluator:
         returned = operator.function(*operands, **keywords)
         results = list(returned) if type(returned) is tuple else [returned]
         if narrow is not None:
-            results = [r.astype(narrow) if r.dtype == np.float32 else r for r in results]
+            results = [
+                r.astype(narrow) if r is not None and r.dtype == np.float32 else r for r in results
+            ]
         return [_each(self._settled, each) for each in results]
 
     def _settled(self, result: Any) -> Item:

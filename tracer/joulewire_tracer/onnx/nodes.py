@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from joulewire_protocol.tensors import Array
-from joulewire_tracer.onnx.registry import Operator
+from joulewire_tracer.onnx.registry import OPERATORS, Operator
 
 
 @dataclass(eq=False)
@@ -49,8 +49,9 @@ class Subgraph:
     ) -> None:
         self.inputs, self.outputs, self.constants = inputs, outputs, constants
         self.nodes = _ordered(nodes)
+        _join_logarithms(nodes)
         own = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
-        read = [*(name for node in nodes for name in node.reads), *outputs]
+        read = [*(name for node in nodes for name in node.reads), *filter(None, outputs)]
         self.free = [name for name in dict.fromkeys(read) if name not in own]
         inner = [graph for node in nodes for graph in node.subgraphs]
         called = [node.body for node in nodes if node.body is not None]
@@ -68,3 +69,23 @@ def _ordered(nodes: list[Node]) -> list[Node]:
         return nodes
     order = graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()
     return [nodes[place] for place in order]
+
+
+def _join_logarithms(nodes: list[Node]) -> None:
+    """Runs Log(ReduceSum(Exp(x))) as ReduceLogSumExp.
+
+    It is the heart of a written-out LogSoftmax, and step by step it rounds a small loss to zero.
+    """
+    makers = {name: node for node in nodes for name in node.outputs}
+
+    def source(node: Node | None, op: str) -> Node | None:
+        """What makes the first input of a node that is an `op`."""
+        matches = node is not None and node.operator is OPERATORS["", op] and node.inputs
+        return makers.get(node.inputs[0]) if node and matches else None
+
+    for node in nodes:
+        total = source(node, "Log")
+        power = source(total, "ReduceSum")
+        if total and power and power.operator is OPERATORS["", "Exp"]:
+            node.operator, node.attributes = OPERATORS["", "ReduceLogSumExp"], total.attributes
+            node.inputs = [*power.inputs[:1], *total.inputs[1:]]

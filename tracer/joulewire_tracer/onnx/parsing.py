@@ -17,7 +17,8 @@ from joulewire_tracer.onnx.ports import DTYPES_BY_CODE, dtype_name
 from joulewire_tracer.onnx.registry import OPERATORS
 from joulewire_tracer.onnx.weights import Weights
 
-OLDEST_OPSET = 7
+# Older versions of an operator differ in how they broadcast, among other things.
+_OLDEST_OPSET = 7
 # The operators were written against opset 29, and a later one may change what any of them means.
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 
@@ -77,11 +78,9 @@ class Parser:
 
     def model(self, model: onnx.ModelProto) -> Subgraph:
         opsets = _opsets(model.opset_import)
-        if not OLDEST_OPSET <= opsets.get("", OLDEST_OPSET) <= NEWEST_OPSET:
-            self._block(
-                f"opset {opsets['']} is not supported",
-                f"convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET}",
-            )
+        if opsets.get("", 0) > NEWEST_OPSET:
+            remedy = f"convert the model to opset {NEWEST_OPSET} or an older one"
+            self._block(f"opset {opsets['']} is not supported", remedy)
         graph = self._graph(model.graph, _Context(opsets, {}))
         if graph.depth > self._limits.max_depth:
             subject = "the depth of the model's control flow"
@@ -107,8 +106,15 @@ class Parser:
             raise ValueError("its inputs or attributes are not ones that onnx defines it for")
         attributes = {name: each.default_value for name, each in schema.attributes.items()}
         attributes |= {a.name: a for a in onnx.NodeProto.FromString(node.serialised).attribute}
-        context = _Context({node.domain: version}, attributes)
-        return self._function(onnx.FunctionProto.FromString(data), context)
+        function = onnx.FunctionProto.FromString(data)
+        # A definition computes only the optional outputs that the node asks for.
+        function.output[:] = [
+            name if wanted else ""
+            for name, wanted in zip(function.output, node.outputs, strict=False)
+        ]
+        return self._function(
+            function, _Context({"": NEWEST_OPSET, node.domain: version}, attributes)
+        )
 
     def _count(self, nodes: int) -> None:
         self._node_count += nodes
@@ -221,8 +227,8 @@ class Parser:
         schema: Any = onnx.defs.get_schema(node.op, node.opset, node.domain) if defined else None
         operator = OPERATORS.get((node.domain, node.op))
         problems: list[str] = []
-        if not defined and not node.domain and onnx.defs.has(node.op):
-            problems.append(f"in opset {node.opset}")
+        if not node.domain and _is_outdated(node):
+            problems.append(f"before opset {_OLDEST_OPSET}; convert the model to a later one")
         elif node.is_control:
             problems += _control_problems(node)
         elif operator is not None:
@@ -246,6 +252,12 @@ class Parser:
             code = node.attributes.get(attribute)
             if isinstance(code, int) and code and DTYPES_BY_CODE.get(code) not in DTYPE_NAMES:
                 self._block(f"the dtype {dtype_name(code)} is not supported", node.label)
+
+
+def _is_outdated(node: Node) -> bool:
+    if node.opset >= _OLDEST_OPSET or not onnx.defs.has(node.op, _OLDEST_OPSET):
+        return False
+    return onnx.defs.get_schema(node.op, _OLDEST_OPSET).since_version > node.opset
 
 
 def _control_problems(node: Node) -> list[str]:

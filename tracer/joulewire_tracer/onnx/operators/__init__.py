@@ -3,6 +3,8 @@
 from joulewire_tracer.onnx.operators import (  # noqa: F401
     elementwise,
     indexing,
+    microsoft,
+    microsoft_attention,
     normalisation,
     products,
     quantisation,

@@ -33,6 +33,13 @@ def arange(count: int) -> Any:
     return np.arange(count) if count <= MAX_FOLDED else fresh(p.iota((count,)))
 
 
+def diagonals(rows: int, columns: int) -> Any:
+    """How far above the main diagonal each element of a matrix is."""
+    if max(rows * columns, rows, columns) <= MAX_FOLDED:
+        return np.arange(columns) - np.arange(rows)[:, None]
+    return fresh(p.iota((rows, columns), 1) - p.iota((rows, columns), 0))
+
+
 def table(count: int, width: int = 1) -> Array:
     """`np.arange`, for positions that the importer works out itself, `width` numbers for each."""
     if count * width > _MAX_TABLE:

@@ -5,10 +5,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from joulewire_protocol.tensors import kind_of
 from joulewire_tracer.onnx.operators.common import along, arange
 from joulewire_tracer.onnx.registry import Indices, Known, Tensor, operator
 
-_Reduction = Literal["none", "add", "mul", "max", "min"]
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -34,6 +35,11 @@ def _tuple_key(data: Any, indices: Any, batch_dims: int = 0) -> tuple[Any, ...]:
 
 
 def _scattered(data: Any, key: tuple[Any, ...], updates: Any, reduction: str) -> Any:
+    if reduction == "mean":
+        wide = np.float64 if kind_of(data.dtype) == "f" else f"{data.dtype.kind}8"
+        totals = _scattered(data.astype(wide), key, updates.astype(wide), "add")
+        counts = _scattered(np.ones_like(totals), key, np.ones_like(updates, wide), "add")
+        return (totals / counts if wide is np.float64 else totals // counts).astype(data.dtype)
     result = data.copy()
     if reduction == "none":
         result[key] = updates

@@ -30,9 +30,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ValueError("both factors must be matrices")
-    result = widened(np.tensordot(a, b, (0 if transA else 1, 1 if transB else 0)))
+    if not a.ndim or b.ndim != 2:
+        raise ValueError("the first factor must have an axis, and the second must be a matrix")
+    result = widened(matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b))
     if alpha != 1:
         result = result * alpha
     if c is not None and beta != 0:

@@ -8,7 +8,7 @@ from joulewire_tracer.onnx.operators.common import along, arange, widened
 from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.operators.windows import AutoPad, Sizes, conv
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE
-from joulewire_tracer.onnx.registry import Tensor, operator
+from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
 
 
 def _spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
@@ -32,6 +32,7 @@ def _saturated(steps: Any, zero: Any, dtype: Any) -> Any:
 
 
 @operator("QuantizeLinear", folds=False)
+@operator("QuantizeLinear", domain=MICROSOFT, folds=False)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -50,6 +51,7 @@ def quantize_linear(
 
 
 @operator("DequantizeLinear", folds=False)
+@operator("DequantizeLinear", domain=MICROSOFT, folds=False)
 def dequantize_linear(
     x: Tensor,
     scale: Tensor,

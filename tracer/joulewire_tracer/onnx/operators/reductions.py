@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from joulewire_tracer.numpy.reductions import extreme
-from joulewire_tracer.onnx.operators.common import along, arange, ints
+from joulewire_tracer.onnx.operators.common import along, arange, ints, widened
 from joulewire_tracer.onnx.operators.elementwise import divide
 from joulewire_tracer.onnx.operators.shapes import flatten
 from joulewire_tracer.onnx.registry import Known, Tensor, operator
@@ -27,11 +27,17 @@ def _mean(x: Any, axes: Any) -> Any:
     return divide(total, np.asarray(x.size // max(total.size, 1), total.dtype))
 
 
+def _log_sum(shifted: Any, axes: Any) -> Any:
+    """`log(sum(exp(shifted)))` where the largest is 0, without losing small terms beside its 1."""
+    peaks = shifted == 0
+    rest = _sum(np.where(peaks, 0, np.exp(shifted)), axes)
+    return np.log1p(rest + (_sum(peaks.astype(shifted.dtype), axes) - 1))
+
+
 def _log_sum_exp(x: Any, axes: Any) -> Any:
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
     peak = _extreme(x, axes, highest=True)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    return np.log(_sum(np.exp(x - peak), axes)) + peak
+    return np.where(np.isinf(peak), peak, _log_sum(x - peak, axes) + peak)
 
 
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -78,13 +84,15 @@ def _register_running(name: str, ufunc: Any) -> None:
 
 
 def softmax(x: Any, axis: int) -> Any:
-    powers = np.exp(x - _extreme(x, axis, highest=True))
-    return powers / _sum(powers, axis)
+    """16-bit powers are rounded before they are summed, as onnx defines it."""
+    wide = widened(x)
+    powers = widened(np.exp(wide - _extreme(wide, axis, highest=True)).astype(x.dtype))
+    return (powers / _sum(powers, axis)).astype(x.dtype)
 
 
 def _log_softmax(x: Any, axis: int) -> Any:
-    shifted = x - _extreme(x, axis, highest=True)
-    return shifted - np.log(_sum(np.exp(shifted), axis))
+    shifted = widened(x) - _extreme(widened(x), axis, highest=True)
+    return (shifted - _log_sum(shifted, axis)).astype(x.dtype)
 
 
 def _hardmax(x: Any, axis: int) -> Any:
@@ -93,7 +101,7 @@ def _hardmax(x: Any, axis: int) -> Any:
 
 
 def _register_softmax(name: str, function: Callable[[Any, int], Any]) -> None:
-    @operator(name, wide=True)
+    @operator(name)
     def normalise(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
         chosen = normalize_axis_index((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
         if opset >= 13 or chosen == x.ndim - 1:

@@ -8,7 +8,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from joulewire_protocol.errors import UnsupportedError
 from joulewire_tracer.numpy.array import is_traced
-from joulewire_tracer.onnx.operators.common import arange, cropped, ints, padded, table, widened
+from joulewire_tracer.onnx.operators.common import (
+    arange,
+    cropped,
+    diagonals,
+    ints,
+    padded,
+    table,
+    widened,
+)
 from joulewire_tracer.onnx.operators.elementwise import require_one_dtype
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE
 from joulewire_tracer.onnx.registry import Known, Tensor, Typed, operator
@@ -54,10 +62,7 @@ def range_(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> 
 
 @operator("EyeLike")
 def eye_like(x: Typed, *, dtype: int = 0, k: int = 0) -> Any:
-    rows, columns = x.shape
-    places = arange(rows * columns).reshape(x.shape)
-    diagonal = places % max(columns, 1) - places // max(columns, 1) == k
-    return diagonal.astype(DTYPES_BY_CODE.get(dtype, x.dtype))
+    return (diagonals(*x.shape) == k).astype(DTYPES_BY_CODE.get(dtype, x.dtype))
 
 
 @operator("Shape")
@@ -186,9 +191,7 @@ def pad(
 
 @operator("Trilu")
 def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Any:
-    rows, columns = x.shape[-2:]
-    places = arange(rows * columns).reshape(rows, columns)
-    above = places % max(columns, 1) - places // max(columns, 1)
+    above = diagonals(*x.shape[-2:])
     offset = 0 if k is None else k.reshape(())
     return np.where(above >= offset if upper else above <= offset, x, x.dtype.type(0))
 

@@ -235,6 +235,10 @@ def average_pool(
     axes = _sliding(
         _declared(x.shape[2:], kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
     )
+    if count_include_pad and any(axis.overhang and axis.dilation > 1 for axis in axes):
+        raise UnsupportedError(
+            "onnx and onnxruntime count a dilated window past the pads differently"
+        )
     counts: Any = 1
     for place, axis in enumerate(axes, 2):
         first, end = (-axis.low, axis.size + axis.high) if count_include_pad else (0, axis.size)
