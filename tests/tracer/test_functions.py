@@ -90,6 +90,8 @@ CASES = [
     lambda m, k: (m[np.ix_(k, k)], [value * sum(index) for index, value in np.ndenumerate(m[:2, :2])]),
     lambda m, v: (m[np.nonzero(m > 0)].sum(), m[np.where(v[:4] > 0)[0], :].mean(0), v[np.flatnonzero(v > 0)].min()),
     lambda m, fortran: ((m.T * 2).ravel("K"), (fortran + 1).ravel("A"), (fortran + m).ravel("K"), -m.T[None]),
+    lambda m, j: (np.roll(m, j), np.roll(m, (j, 1), 1), np.roll(m, 0, 0), np.fromiter((x * 2 for x in m[0]), "f4")),
+    lambda b, u: (np.packbits(b), np.packbits(u, 0, "little"), np.unpackbits(u), np.unpackbits(u, 0)),
     # Reductions
     lambda u, b, h: (np.sum(u), b.sum(0), np.sum(h, (0, 1), "f4"), np.prod(u[:, :2], 1), np.sum([h[0, 0], 1])),
     lambda m, b: (m.sum(1, where=b, initial=2), np.max(m, 0, where=b, initial=-1), m.prod(keepdims=True)),
@@ -113,6 +115,8 @@ CASES = [
     lambda i, b: (np.bitwise_and.reduce(i, None), np.logical_xor.accumulate(b), np.gcd.reduce(i), np.fmax.accumulate(i / 2, 1)),
     lambda m: np.add.reduceat(m, [0, 4, 1], 1),
     lambda v, w, k: (np.add.at(v, k, w), np.maximum.at(w, k, v), np.subtract.at(k, [0, 0], 2), np.multiply.at(v, k, 2)),
+    lambda m, f: (np.maximum.reduce([m, f]), np.multiply.outer([m[0, 0], 1], [1, 2]), np.mean(f, 0, out=m[0])),
+    lambda m, s: (np.cov(m, aweights=np.arange(6.0)), np.geomspace(-1, -s, 4), np.cross(m[0, :3], [m[1, 1], 0, 1])),
     # Sorting and counting
     lambda n, z, i: (np.sort(n, 0), np.sort(z), np.argsort(i, None, stable=True), np.lexsort(i[:2]), i.sort()),
     lambda v: (np.partition(v, 2)[2], np.argpartition(v, -2)[-2]),
@@ -156,6 +160,7 @@ CASES = [
     lambda t, m: (la.vector_norm(t, axis=(0, 2)), la.matrix_norm(t), la.multi_dot([m, m.T, m, m[0]]), la.outer(m[0], m[1]), la.trace(t)),
     lambda t: (la.diagonal(t), la.matmul(t, la.matrix_transpose(t)), la.tensordot(t, t, axes=3), la.vecdot(t, t)),
     lambda z: (la.tensorinv(z.reshape(4, 2, 2), 1), la.tensorsolve(z.reshape(4, 2, 2), z[0])),
+    lambda f: [g(np.diag(abs(f[0])) + 999) for g in (la.inv, la.det, la.slogdet, la.cholesky, la.qr, la.eigvalsh, la.svdvals)],
     # Fourier transforms
     lambda f, z, i: (fft.fft(f), fft.ifft(z, 7, 0, "ortho"), fft.rfft(i, 5, norm="forward"), fft.irfft(z), fft.irfft(z, 9)),
     lambda t, z: (fft.fft2(t), fft.ifft2(z, norm="forward"), fft.rfft2(t, (4, 3)), fft.irfft2(z), fft.hfft(z), fft.ihfft(t, norm="ortho")),
@@ -182,5 +187,4 @@ def test_function_matches_numpy(case, executor):
 def test_every_function_has_a_case():
     source = inspect.getsource(inspect.getmodule(_line))
     names = {name_of(f) for f in IMPLEMENTATIONS if not isinstance(f, type)}
-    refused = {"np.linalg.eig", "np.linalg.eigvals"}
-    assert {name for name in names - refused if name.rpartition(".")[2] not in source} == set()
+    assert {name for name in names if name.rpartition(".")[2] not in source} == set()

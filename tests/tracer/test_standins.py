@@ -71,7 +71,12 @@ class Model:
         lambda x: (_filled(ndarray(3), x), _filled(np.ndarray(3), x), isinstance(X, ndarray)),
         lambda x: (array([x[0], 1]), float32(x[0]), np.sqrt([x[0], 2]), np.max([x[1], x[2]])),
         lambda x: (_filled(np.array(X), x), _filled(np.zeros_like(TABLE), TABLE[0] * x)),
-        lambda x: (TABLE[x.argsort(), 1], TABLE.dot(x), TABLE.T.take(x.argmin()), TABLE[1] * 2),
+        lambda x: (
+            TABLE[x.argsort(), 1],
+            TABLE.dot(x),
+            TABLE.T.take(x.argmin()),
+            TABLE[1:][x.argmin()],
+        ),
     ],
 )
 def test_every_way_to_numpy(function):

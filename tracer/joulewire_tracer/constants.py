@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from joulewire_protocol.graph import Captured
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_tracer.primitives import broadcast
@@ -54,10 +52,11 @@ def _core(array: Array) -> Array:
 def distinct(values: Sequence[Value]) -> tuple[dict[Value, int], list[Captured], list[Array]]:
     """Each captured value's place among the distinct contents, and those contents."""
     places: dict[Captured, int] = {}
-    numbers, arrays = {}, []
+    numbers = {}
+    arrays: list[Array] = []
     for value in values:
         assert value.array is not None
         numbers[value] = places.setdefault(Captured.of(value.array), len(places))
         if len(places) > len(arrays):
-            arrays.append(np.asarray(value.array))
+            arrays.append(value.array)
     return numbers, list(places), arrays

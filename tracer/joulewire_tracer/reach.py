@@ -2,10 +2,12 @@
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from joulewire_tracer.numpy.dispatch import UFUNC_METHODS
 from joulewire_tracer.recording import is_library, user_file
 
 ABSENT = object()
@@ -16,10 +18,10 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 class Usage(NamedTuple):
     """How a piece of code uses names, as far as the positions of its instructions tell."""
 
-    names: frozenset[str]
-    called: frozenset[str]
-    subscripted: frozenset[str]  # or asked to `.dot` or `.take`
-    compared: frozenset[str]  # with `is`
+    names: set[str]
+    called: set[str]
+    subscripted: set[str]  # or asked to `.dot` or `.take`
+    compared: set[str]  # with `is`
     attributes: dict[int, tuple[str, bool]]  # by offset: the one loaded, and whether to be called
 
 
@@ -35,8 +37,8 @@ def usage_of(code: types.CodeType) -> Usage:
     subscripts = {start(s) for s in steps if s.opname == "BINARY_SUBSCR" or s.argrepr == "[]"}
     subscripts |= {start(s) for s in steps if s.argval in ("dot", "take")}
     names, called, subscripted, compared = set(code.co_names), set(), set(), set()
-    attributes = {}
-    for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+    attributes: dict[int, tuple[str, bool]] = {}
+    for step, following in itertools.pairwise(steps):
         if not step.opname.startswith(("LOAD_", "IMPORT_FROM")) or not isinstance(step.argval, str):
             continue
         if start(step) in subscripts:
@@ -44,7 +46,9 @@ def usage_of(code: types.CodeType) -> Usage:
         if following.opname == "IS_OP":
             compared.add(step.argval)
         callee = start(step) in calls and not (
-            following.opname in _ATTRIBUTE_LOADS and start(following) == start(step)
+            following.opname in _ATTRIBUTE_LOADS
+            and start(following) == start(step)
+            and following.argval not in UFUNC_METHODS
         )
         if step.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
             offsets = range(step.offset, following.offset)
@@ -53,9 +57,12 @@ def usage_of(code: types.CodeType) -> Usage:
             called.add(step.argval)
     for inner in code.co_consts:
         if type(inner) is types.CodeType:
-            for own, theirs in zip((names, called, subscripted, compared), usage_of(inner)):  # noqa: B905
-                own |= theirs
-    return Usage(*map(frozenset, (names, called, subscripted, compared)), attributes)
+            usage = usage_of(inner)
+            names |= usage.names
+            called |= usage.called
+            subscripted |= usage.subscripted
+            compared |= usage.compared
+    return Usage(names, called, subscripted, compared, attributes)
 
 
 class Slot(NamedTuple):
@@ -159,6 +166,9 @@ class Reach:
         self.names |= usage.names
         self.subscripted |= usage.subscripted
         holders = [(function.__globals__, name) for name in usage.names]
-        for holder, name in [*holders, *zip(function.__closure__ or (), code.co_freevars)]:  # noqa: B905
+        for holder, name in [
+            *holders,
+            *zip(function.__closure__ or (), code.co_freevars, strict=True),
+        ]:
             called = name in usage.called and name not in usage.compared
             yield from self._at(Slot(holder, name, name, called))

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from joulewire_tracer.numpy.array import Table, asarray, is_traced
-from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, evaluate
+from joulewire_tracer.numpy.array import Table, is_traced
+from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, Ufunc, call, evaluate
 from joulewire_tracer.numpy.python import BUILTINS, concatenated
 from joulewire_tracer.reach import ABSENT, Reach, Slot, usage_of
 from joulewire_tracer.recording import ACTIVE, user_file
@@ -43,8 +43,8 @@ class StandIn:
             return call(original.func, (*original.args, *args), original.keywords | kwargs)
         if original in BUILTINS:
             return BUILTINS[original](*args, **kwargs)
-        if type(original) is np.ufunc and is_traced(args):
-            return original(*(_gathered(each) for each in args), **kwargs)
+        if type(original) is np.ufunc:
+            return Ufunc(original)(*args, **kwargs)
         return call(original, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
@@ -58,7 +58,8 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         if name == "dtype" and isinstance(self.__wrapped__, type):
             return np.dtype(self.__wrapped__)
-        return getattr(self.__wrapped__, name)
+        original = self.__wrapped__
+        return getattr(Ufunc(original) if type(original) is np.ufunc else original, name)
 
     def __instancecheck__(self, thing: Any) -> bool:
         return isinstance(thing, self.__wrapped__)
@@ -80,10 +81,6 @@ class StandIn:
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
-
-
-def _gathered(operand: Any) -> Any:
-    return asarray(operand) if type(operand) in (list, tuple) and is_traced(operand) else operand
 
 
 def _replacement(value: Any, *, called: bool) -> Any:

@@ -11,7 +11,9 @@ from joulewire_protocol.tensors import Array, Dtype, Shape, TensorType, kind_of
 from joulewire_tracer.recording import Scope, current, leaked
 
 
-def _operator(primitive: Any, attribute: str, name: str, *, reflected: bool = False) -> Any:
+def _operator(
+    primitive: Any, attribute: str, name: str, *, reflected: bool = False
+) -> Callable[["Value", Any], "Value"]:
     attributes = {attribute: name}
 
     def method(self: "Value", other: Any) -> "Value":
@@ -46,25 +48,24 @@ class Value:
     def ndim(self) -> int:
         return len(self.shape)
 
-    _Operator = Callable[["Value", Any], "Value"]
-    __add__: _Operator = _operator(Binary, "op", "add")
-    __sub__: _Operator = _operator(Binary, "op", "subtract")
-    __rsub__: _Operator = _operator(Binary, "op", "subtract", reflected=True)
-    __mul__: _Operator = _operator(Binary, "op", "multiply")
-    __truediv__: _Operator = _operator(Binary, "op", "divide")
-    __rtruediv__: _Operator = _operator(Binary, "op", "divide", reflected=True)
-    __mod__: _Operator = _operator(Binary, "op", "remainder")
-    __and__: _Operator = _operator(Binary, "op", "and")
-    __or__: _Operator = _operator(Binary, "op", "or")
-    __xor__: _Operator = _operator(Binary, "op", "xor")
-    __lshift__: _Operator = _operator(Binary, "op", "shift_left")
-    __rshift__: _Operator = _operator(Binary, "op", "shift_right_logical")
-    __lt__: _Operator = _operator(Compare, "direction", "LT")
-    __le__: _Operator = _operator(Compare, "direction", "LE")
-    __gt__: _Operator = _operator(Compare, "direction", "GT")
-    __ge__: _Operator = _operator(Compare, "direction", "GE")
-    equals: _Operator = _operator(Compare, "direction", "EQ")
-    differs: _Operator = _operator(Compare, "direction", "NE")
+    __add__ = _operator(Binary, "op", "add")
+    __sub__ = _operator(Binary, "op", "subtract")
+    __rsub__ = _operator(Binary, "op", "subtract", reflected=True)
+    __mul__ = _operator(Binary, "op", "multiply")
+    __truediv__ = _operator(Binary, "op", "divide")
+    __rtruediv__ = _operator(Binary, "op", "divide", reflected=True)
+    __mod__ = _operator(Binary, "op", "remainder")
+    __and__ = _operator(Binary, "op", "and")
+    __or__ = _operator(Binary, "op", "or")
+    __xor__ = _operator(Binary, "op", "xor")
+    __lshift__ = _operator(Binary, "op", "shift_left")
+    __rshift__ = _operator(Binary, "op", "shift_right_logical")
+    __lt__ = _operator(Compare, "direction", "LT")
+    __le__ = _operator(Compare, "direction", "LE")
+    __gt__ = _operator(Compare, "direction", "GT")
+    __ge__ = _operator(Compare, "direction", "GE")
+    equals = _operator(Compare, "direction", "EQ")
+    differs = _operator(Compare, "direction", "NE")
 
     def __neg__(self) -> "Value":
         return emit(Unary, (self,), op="negate")[0]

@@ -160,6 +160,22 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return fresh(p.reshape(lift(spread), (*before[:-1], before[-1] * count, *after)))
 
 
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = asarray(a)
+    if axis is None:
+        return roll(a.ravel(), shift, 0).reshape(a.shape)
+    shifts, axes = (list(each) if np.iterable(each) else [each] for each in (shift, axis))
+    for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
+        along = normalize_axis_index(axes[j], a.ndim)
+        size = a.shape[along]
+        if is_traced(shifts[i]):
+            a = take(a, np.arange(size) - shifts[i], along, mode="wrap")
+        else:
+            a = concatenate(np.split(a, [-int(shifts[i]) % max(size, 1)], along)[::-1], along)
+    return fresh(lift(a))
+
+
 @implements(np.compress)
 def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
     if is_traced(condition):
@@ -258,6 +274,29 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
     for condition, function in zip(conditions, funclist, strict=True):
         pieces[condition] = function(x[condition], *args, **kw) if callable(function) else function
     return pieces
+
+
+def _bit_weights(bitorder: str) -> Any:
+    if bitorder not in ("big", "little"):
+        raise ValueError("'order' must be either 'little' or 'big'")
+    return (1 << np.arange(8, dtype=np.uint8))[:: -1 if bitorder == "big" else 1]
+
+
+@implements(np.packbits)
+def packbits(a: Any, axis: Any = None, bitorder: str = "big") -> Any:
+    a = asarray(a).astype(np.int64, casting="same_kind") != 0
+    bits = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
+    *lead, count = bits.shape
+    bits = pad(bits, [(0, 0)] * len(lead) + [(0, -count % 8)]).reshape(*lead, (count + 7) // 8, 8)
+    return np.moveaxis((bits * _bit_weights(bitorder)).sum(-1, np.uint8), -1, axis or 0)
+
+
+@implements(np.unpackbits)
+def unpackbits(a: Any, axis: Any = None, *, bitorder: str = "big") -> Any:
+    a = asarray(a).astype(np.uint8, casting="no")
+    packed = a.ravel() if axis is None else np.moveaxis(a, axis, -1)
+    bits = (packed[..., None] & _bit_weights(bitorder) != 0).astype(np.uint8)
+    return np.moveaxis(bits.reshape(*packed.shape[:-1], packed.shape[-1] * 8), -1, axis or 0)
 
 
 @implements(np.ndenumerate)

@@ -14,7 +14,7 @@ from joulewire_tracer.constants import capture
 from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.layout import Layout, dense
 from joulewire_tracer.numpy.storage import Lens, Storage
-from joulewire_tracer.recording import current, dynamic_shape, leaked, refuse, unsupported
+from joulewire_tracer.recording import ACTIVE, current, dynamic_shape, leaked, refuse, unsupported
 from joulewire_tracer.values import Value, constant
 
 # What eager code would hold: an ndarray, a NumPy scalar, or a (weakly promoting) Python number.
@@ -236,7 +236,9 @@ class Table(np.ndarray[Any, Any]):
     """A view of a captured array, with the few methods that NumPy does not dispatch."""
 
     def __getitem__(self, key: Any) -> Any:
-        return (asarray(self) if is_traced(key) else self.view(np.ndarray))[key]
+        if ACTIVE.get() is None:
+            return self.view(np.ndarray)[key]
+        return asarray(self)[key] if is_traced(key) else super().__getitem__(key)
 
     def dot(self, *args: Any, **kwargs: Any) -> Any:
         return np.dot(self.view(np.ndarray), *args, **kwargs)

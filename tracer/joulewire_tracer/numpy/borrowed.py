@@ -12,16 +12,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from joulewire_tracer.numpy.array import asarray, is_traced
-from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, implements
+from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, Ufunc, call, implements
 from joulewire_tracer.numpy.ufuncs import specimen
 
 _NUMPY = """
-    append apply_over_axes array_split atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
-    cross diag diagflat diff dsplit dstack expand_dims fill_diagonal fix flip fliplr flipud
-    hsplit hstack insert ix_ iscomplex isneginf isposinf isreal kron matrix_transpose meshgrid moveaxis
-    outer polyadd polyder polysub polyval ptp put_along_axis resize roll rollaxis rot90 sinc split
-    stack take_along_axis tile trapezoid unstack unwrap vander vsplit vstack angle ediff1d
-    apply_along_axis logspace
+    angle append apply_along_axis apply_over_axes array_split atleast_1d atleast_2d atleast_3d
+    column_stack corrcoef cov cross diag diagflat diff dsplit dstack ediff1d expand_dims
+    fill_diagonal fix flip fliplr flipud hsplit hstack insert iscomplex isneginf isposinf isreal ix_
+    kron logspace matrix_transpose meshgrid moveaxis outer polyadd polyder polysub polyval ptp
+    put_along_axis resize rollaxis rot90 sinc split stack take_along_axis tile trapezoid
+    unstack unwrap vander vsplit vstack
 """
 _LINALG = """
     cross diagonal matmul matrix_norm matrix_power matrix_transpose multi_dot norm outer tensordot
@@ -83,6 +83,8 @@ def _translated(value: Any) -> Any:
     kind = type(value)
     if kind is types.ModuleType or issubclass(kind, types.ModuleType):
         return _Namespace(value) if value.__name__.startswith("numpy") else value
+    if kind is np.ufunc:
+        return Ufunc(value)
     if value is np.broadcast:
         return _broadcast
     if kind not in (types.FunctionType, types.BuiltinFunctionType, _DISPATCHER):

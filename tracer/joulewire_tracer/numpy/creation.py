@@ -1,6 +1,7 @@
 """Functions that make, copy, convert and describe arrays."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -128,6 +129,7 @@ def array(
     like: Any = None,
 ) -> Any:
     dtype = dtype if dtype is None else supported(dtype)
+    made: Any
     if type(object) is Traced and object.form == "array":
         made, dtype = object, object.dtype if dtype is None else dtype
         laid_out = {"C": made.placed.contiguous, "F": views.is_fortran(made)}.get(order, True)
@@ -175,6 +177,14 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
 @implements(np.from_dlpack)
 def from_dlpack(x: Any, *, device: Any = None, copy: bool | None = None) -> Any:
     return as_array(x, device=device, copy=copy)
+
+
+@implements(np.fromiter, always=True)
+def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
+    items = list(itertools.islice(iter, None if count < 0 else count))
+    if is_traced(items) and len(items) >= count:
+        return array(items, dtype)
+    return evaluate(np.fromiter, (items, dtype, count), {})
 
 
 @implements(np.copy)
@@ -239,6 +249,7 @@ def _by_shape(function: Any) -> None:
         return evaluate(function, (hollow, *args), kwargs)
 
 
+_function: Any
 for _function in (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type):
     _by_type(_function)
 for _function in (np.shape, np.ndim, np.size, np.tril_indices_from, np.triu_indices_from):

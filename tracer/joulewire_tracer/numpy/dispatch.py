@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from joulewire_protocol.tensors import DTYPE_NAMES, Array
-from joulewire_tracer.numpy.array import Deferred, Table, Traced, is_traced, memory_order
+from joulewire_tracer.numpy.array import Deferred, Table, Traced, asarray, is_traced, memory_order
 from joulewire_tracer.numpy.layout import Layout, dense
 from joulewire_tracer.numpy.storage import Storage
 from joulewire_tracer.recording import ACTIVE, dynamic_shape, unsupported
@@ -16,11 +16,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 EVEN_ON_CONSTANTS: set[Any] = set()
+UFUNC_METHODS = ("reduce", "accumulate", "reduceat", "outer", "at")
 
-_NOT_GIVEN = np._NoValue  # type: ignore[attr-defined]
+_NOT_GIVEN = np._NoValue
 _MASK_INSTEAD = "keep the full shape with a mask: np.where(mask, x, 0), or a reduction's `where=`"
 _SORT_INSTEAD = "use np.sort and compare neighbours, or np.histogram with fixed bins"
-DYNAMIC: dict[str, str] = {
+_INSTEAD = dict.fromkeys([np.linalg.eig, np.linalg.eigvals], "use eigh on a symmetric matrix")
+_DYNAMIC: dict[str, str] = {
     **dict.fromkeys(["argwhere", "extract", "trim_zeros"], _MASK_INSTEAD),
     **dict.fromkeys(
         ["unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"], _SORT_INSTEAD
@@ -56,9 +58,9 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0].apply(function, args[1:], kwargs)
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
-        if rewrite := DYNAMIC.get(getattr(function, "__name__", "")):
+        if rewrite := _DYNAMIC.get(getattr(function, "__name__", "")):
             raise dynamic_shape(f"{name_of(function)}'s result", rewrite)
-        raise unsupported(name_of(function))
+        raise unsupported(name_of(function), _INSTEAD.get(function, ""))
     return invoke(function, implementation, args, kwargs)
 
 
@@ -99,6 +101,32 @@ def evaluate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
                 array.storage.require_local()
         raise
     return call.adopt(outcome)
+
+
+class Ufunc:
+    """A ufunc or one of its methods, for the calls that NumPy's own dispatch would not pass on."""
+
+    def __init__(self, function: Any) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self.__wrapped__
+        if ACTIVE.get() is None:
+            return function(*args, **kwargs)
+        if not is_traced((args, tuple(kwargs.values()))):
+            return evaluate(function, args, kwargs)
+        # The second argument of `at` is an index, whose tuple means something.
+        keep = 1 if function.__name__ == "at" else None
+        operands = [
+            asarray(each) if i != keep and type(each) in (list, tuple) and is_traced(each) else each
+            for i, each in enumerate(args)
+        ]
+        outcome = function(*operands, **kwargs)
+        return asarray(outcome) if kwargs.get("out") is ... else outcome
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.__wrapped__, name)
+        return Ufunc(found) if name in UFUNC_METHODS else found
 
 
 class _Concrete:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from joulewire_protocol.tensors import DTYPES, Dtype
@@ -197,7 +196,7 @@ def _modf(x: Value) -> tuple[Value, Value]:
 
 
 def _power_of_two(exponent: Value, dtype: Dtype) -> Value:
-    info = ml_dtypes.finfo(dtype)
+    info = np.finfo(dtype)
     biased = p.convert(exponent, np.dtype(f"i{dtype.itemsize}")) + (info.maxexp - 1)
     return p.bitcast(biased << info.nmant, dtype)
 

@@ -1,6 +1,7 @@
 """Strided views: their geometry, and reading and writing one with the graph's primitives."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
@@ -96,7 +97,7 @@ def _candidates(base: Shape, runs: Sequence[_Run]) -> Iterator[tuple[Shape, Sequ
     yield base, merged
     for each in (merged, runs):
         pitches = [prod(base), *(stride for _, stride in each[:-1]), 1]
-        pairs = list(zip(pitches, pitches[1:], strict=False))  # noqa: RUF007
+        pairs = list(itertools.pairwise(pitches))
         if all(outer % inner == 0 for outer, inner in pairs):
             yield tuple(outer // inner for outer, inner in pairs), each
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from joulewire_protocol import graph
+from joulewire_protocol.tensors import real_dtype
 from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy.array import Deferred, asarray, fresh, lift, result
 from joulewire_tracer.numpy.dispatch import implements
@@ -33,7 +34,13 @@ def _matrices(a: Any, *others: Any, square: bool = False) -> Value:
         )
     if square and a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError("Last 2 dimensions of the array must be square")
-    return lift(a, _common(a, *others))
+    return lift(a, np.result_type(_common(a, *others), np.float64))
+
+
+def _rounded(factor: Any, *given: Any) -> Any:
+    """NumPy factors in double precision, and then rounds to the precision that it was given."""
+    dtype = _common(*map(asarray, given))
+    return result(lift(factor, dtype if factor.dtype.kind == "c" else real_dtype(dtype)))
 
 
 def _adjoint(a: Any) -> Any:
@@ -64,46 +71,49 @@ def _solved(a: Value, b: Any) -> Any:
 def solve(a: Any, b: Any) -> Any:
     b = asarray(b)
     matrices = _matrices(a, b, square=True)
-    return _solved(matrices, b[:, None])[..., 0] if b.ndim == 1 else _solved(matrices, b)
+    x = _solved(matrices, b[:, None])[..., 0] if b.ndim == 1 else _solved(matrices, b)
+    return _rounded(x, a, b)
 
 
 @implements(np.linalg.inv)
 def inv(a: Any) -> Any:
     matrices = _matrices(a, square=True)
     shape = matrices.shape[-2:]
-    return _solved(matrices, fresh(p.iota(shape, 0).equals(p.iota(shape, 1))))
+    return _rounded(_solved(matrices, fresh(p.iota(shape, 0).equals(p.iota(shape, 1)))), a)
 
 
 @implements(np.linalg.det)
 def det(a: Any) -> Any:
-    sign, logarithm = slogdet(a)
-    return sign * np.exp(logarithm)
+    sign, logarithm = slogdet(fresh(_matrices(a)))
+    return _rounded(sign * np.exp(logarithm), a)
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     factors, _, sign = emit(graph.Lu, [_matrices(a, square=True)])
     pivots = _diagonal(factors)
-    return _SlogdetResult(result(sign) * np.sign(pivots).prod(-1), np.log(abs(pivots)).sum(-1))
+    parts = result(sign) * np.sign(pivots).prod(-1), np.log(abs(pivots)).sum(-1)
+    return _SlogdetResult(*(_rounded(part, a) for part in parts))
 
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     if upper:
-        return _adjoint(cholesky(_adjoint(fresh(_matrices(a)))))
+        return _rounded(_adjoint(cholesky(_adjoint(fresh(_matrices(a))))), a)
     matrices = _matrices(a, square=True)
     (factor,) = emit(graph.Cholesky, [matrices])
     given_nan = np.isnan(np.tril(fresh(matrices))).any((-2, -1))
     failed = np.isnan(_diagonal(factor)).any(-1)
     p.check(lift(given_nan | ~failed), "Matrix is not positive definite")
-    return fresh(factor)
+    return _rounded(factor, a)
 
 
 @implements(np.linalg.qr)
 def qr(a: Any, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise unsupported(f"np.linalg.qr with mode={mode!r}", "use 'reduced', 'complete' or 'r'")
-    q, r = map(fresh, emit(graph.Qr, [_matrices(a)], full_matrices=mode == "complete"))
+    factors = emit(graph.Qr, [_matrices(a)], full_matrices=mode == "complete")
+    q, r = (_rounded(factor, a) for factor in factors)
     return r if mode == "r" else _QRResult(q, r)
 
 
@@ -113,17 +123,12 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
         raise ValueError("UPLO argument must be 'L' or 'U'")
     matrices = _matrices(a, square=True)
     lower = matrices if UPLO.upper() == "L" else lift(_adjoint(fresh(matrices)))
-    return _EighResult(*map(fresh, emit(graph.Eigh, [lower])))
+    return _EighResult(*(_rounded(factor, a) for factor in emit(graph.Eigh, [lower])))
 
 
 @implements(np.linalg.eigvalsh)
 def eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return eigh(a, UPLO).eigenvalues
-
-
-@implements(np.linalg.eig, np.linalg.eigvals)
-def eig(a: Any) -> Any:
-    raise unsupported("a general eigenproblem", "use np.linalg.eigh if the matrix is symmetric")
 
 
 @implements(np.linalg.svd)
@@ -135,8 +140,9 @@ def svd(
         matrices = lift(np.tril(fresh(matrices)) + _adjoint(np.tril(fresh(matrices), -1)))
     p.check(~isnan(matrices), "SVD did not converge")
     if not compute_uv:
-        return fresh(emit(graph.Svd, [matrices], vectors=False)[0])
-    return _SVDResult(*map(fresh, emit(graph.Svd, [matrices], full_matrices=bool(full_matrices))))
+        return _rounded(emit(graph.Svd, [matrices], vectors=False)[0], a)
+    factors = emit(graph.Svd, [matrices], full_matrices=bool(full_matrices))
+    return _SVDResult(*(_rounded(factor, a) for factor in factors))
 
 
 def _inverted(values: Any, relative: Any) -> Any:
@@ -185,7 +191,6 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError("Incompatible dimensions")
     dtype = _common(a, b)
-    # NumPy always solves in double precision, and its default cutoff relies on that.
     wide = np.result_type(dtype, np.float64)
     u, s, vh = svd(a.astype(wide), full_matrices=False)
     epsilon = np.finfo(float).eps

@@ -115,7 +115,7 @@ def _number(value: Any) -> Any:
     return fresh(lift(value, DTYPES[wide or "float64"]), "number")  # type: ignore[index]
 
 
-def _item(self: Traced, *index: Any) -> Any:
+def _item(self: Any, *index: Any) -> Any:
     if not index and self.size != 1:
         raise ValueError("can only convert an array of size 1 to a Python scalar")
     key = index[0] if len(index) == 1 else index or 0

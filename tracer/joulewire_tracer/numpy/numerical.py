@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from joulewire_protocol.tensors import kind_of
+from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy.array import Traced, asarray, deliver, fresh, is_traced, lift, result
 from joulewire_tracer.numpy.borrowed import borrow
 from joulewire_tracer.numpy.dispatch import implements
@@ -36,7 +37,7 @@ def clip(
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     if dtype is None:
-        dtype = np.result_type(a.dtype, *(specimen(x) for x in (low, high) if x is not None))
+        dtype = np.clip(*(x if x is None else specimen(x) for x in (a, low, high))).dtype
     clipped = result(lift(a.astype(dtype, casting=casting)))
     for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
         if bound is not None:
@@ -124,6 +125,18 @@ def linspace(
     if dtype is not None:
         points = (np.floor(points) if np.dtype(dtype).kind in "iu" else points).astype(dtype)
     return (points, step) if retstep else points
+
+
+@implements(np.geomspace)
+def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+    start, stop = asarray(start) * np.float64(1), asarray(stop) * np.float64(1)
+    p.check(lift((start != 0) & (stop != 0)), "Geometric sequence cannot include zero")
+    sign = np.sign(start)
+    points = sign * 10 ** linspace(np.log10(abs(start)), np.log10(stop / sign), num, endpoint)
+    points[:1] = start
+    if endpoint and num > 1:
+        points[-1] = stop
+    return points
 
 
 @implements(np.interp)

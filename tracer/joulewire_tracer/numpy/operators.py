@@ -92,7 +92,7 @@ class _Probe:
 
 
 def _references_when_private() -> Any:
-    local = np.zeros(1)
+    local: Any = np.zeros(1)
     local += _Probe()
     return local
 

@@ -93,7 +93,6 @@ _MATH: dict[str, Any] = {
     "erfc": lambda x: fresh(p.unary("erfc", lift(x))),
     "lgamma": lambda x: fresh(p.unary("lgamma", lift(x))),
 }
-MATH_NAMES = [*_MATH, "ceil", "floor", "trunc"]
 
 BUILTINS: dict[Any, Callable[..., Any]] = {
     builtins.max: _choosing(max, np.greater),
@@ -116,7 +115,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
 
 def concatenated(grid: Any, key: Any) -> Any:
     """`np.r_[key]` or `np.c_[key]`, with traced items in the key."""
-    items = key if type(key) is tuple else (key,)
+    items: Any = key if type(key) is tuple else (key,)
     if (grid is not np.r_ and grid is not np.c_) or any(
         type(item) is str or (type(item) is slice and is_traced(item)) for item in items
     ):

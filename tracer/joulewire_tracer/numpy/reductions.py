@@ -4,7 +4,6 @@ import functools
 from math import prod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -65,7 +64,7 @@ def extreme(dtype: Dtype, *, highest: bool) -> Any:
         return np.inf if highest else -np.inf
     if dtype == p.BOOL:
         return highest
-    return ml_dtypes.iinfo(dtype).max if highest else ml_dtypes.iinfo(dtype).min
+    return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
 
 
 @functools.lru_cache(maxsize=1024)
@@ -185,12 +184,10 @@ def outer(ufunc: Any, a: Any, b: Any, **options: Any) -> Any:
 
 
 def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
-    target = destination(a)
-    found = locate(target, indices)
+    found = locate(destination(a), indices)
     operands = () if b is None else (b,)
     if not found.indices:
-        changed = ufunc(target[indices], *operands)
-        target[indices] = changed
+        a[indices] = ufunc(a[indices], *operands)
         return
     view = found.view
     combine = _combine(np.add if ufunc is np.subtract else ufunc, view.dtype)

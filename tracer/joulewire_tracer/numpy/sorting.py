@@ -224,6 +224,6 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Any, ...]:
-    shared = np.iterable(bins) and len(bins) != 2
+    shared = hasattr(bins, "__len__") and len(bins) != 2
     counts, edges = histogramdd([x, y], [bins, bins] if shared else bins, range, density, weights)
     return counts, *edges

@@ -7,7 +7,7 @@ import numpy as np
 
 from joulewire_protocol.tensors import kind_of
 from joulewire_tracer import primitives as p
-from joulewire_tracer.numpy.array import asarray, deliver, fresh, is_traced, lift, result
+from joulewire_tracer.numpy.array import asarray, deliver, fresh, is_traced, lift
 from joulewire_tracer.numpy.dispatch import implements
 from joulewire_tracer.numpy.reductions import axes_of, kept
 from joulewire_tracer.numpy.ufuncs import specimen
@@ -58,6 +58,8 @@ def mean(
     where: Any = True,
 ) -> Any:
     a = asarray(a)
+    if dtype is None and out is not None and kind_of(a.dtype) in "fc":
+        dtype = np.promote_types(a.dtype, out.dtype)
     dtype, working = _dtypes(a, dtype)
     total = a.sum(axis, working, keepdims=keepdims, where=where)
     average = _divided(total, _count(a, axis, keepdims, where))
@@ -153,7 +155,7 @@ def average(
     a = asarray(a)
     if weights is None:
         outcome = mean(a, axis, keepdims=keepdims)
-        scale = lift(_count(a, axis, keepdims, True), outcome.dtype)
+        total = outcome.dtype.type(_count(a, axis, keepdims, True))
     else:
         weights, axes = asarray(weights), axes_of(axis, a.ndim)
         if weights.shape != a.shape:
@@ -165,8 +167,7 @@ def average(
         total = weights.sum(axis, dtype, keepdims=keepdims)
         p.check(lift(total).differs(0), "Weights sum to zero, can't be normalized")
         outcome = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
-        scale = lift(total)
-    return (outcome, result(p.broadcast(scale, outcome.shape))) if returned else outcome
+    return (outcome, np.broadcast_to(total, outcome.shape).copy()[()]) if returned else outcome
 
 
 def _ranked(a: Any, axis: Any, skips_nan: bool) -> tuple[Any, Any]:

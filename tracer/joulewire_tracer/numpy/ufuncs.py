@@ -28,7 +28,7 @@ from joulewire_tracer.numpy.special import SPECIAL_RULES
 from joulewire_tracer.recording import unsupported
 from joulewire_tracer.values import Value, constant
 
-_COMPARISONS = {
+_COMPARISONS: dict[Any, Any] = {
     np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt,
     np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge,
 }  # fmt: skip
