@@ -28,6 +28,10 @@ def widened(x: Any) -> Any:
     return x.astype(np.float32) if is_half(x.dtype) else x
 
 
+def plus(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + bias
+
+
 def arange(count: int) -> Any:
     """`np.arange`, left to the executor if it is long."""
     return np.arange(count) if count <= MAX_FOLDED else fresh(p.iota((count,)))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from joulewire_tracer.onnx.operators.common import arange
+from joulewire_tracer.onnx.operators.common import arange, plus
 from joulewire_tracer.onnx.operators.elementwise import gelu, sigmoid
 from joulewire_tracer.onnx.operators.normalisation import layer_normalization, rms_normalization
 from joulewire_tracer.onnx.operators.products import matmul
@@ -17,10 +17,6 @@ from joulewire_tracer.onnx.operators.quantisation import (
 )
 from joulewire_tracer.onnx.operators.windows import global_average_pool
 from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
-
-
-def plus(x: Any, bias: Any) -> Any:
-    return x if bias is None else x + bias
 
 
 @operator("Gelu", "BiasGelu", domain=MICROSOFT, wide=True, folds=False)

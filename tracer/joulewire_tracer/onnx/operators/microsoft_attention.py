@@ -5,8 +5,8 @@ from typing import Any, Literal
 import numpy as np
 
 from joulewire_protocol.errors import UnsupportedError
-from joulewire_tracer.onnx.operators.common import arange, diagonals
-from joulewire_tracer.onnx.operators.microsoft import plus
+from joulewire_tracer.onnx.operators.common import arange, diagonals, plus
+from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.operators.reductions import softmax
 from joulewire_tracer.onnx.operators.shapes import pieces
 from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
@@ -59,7 +59,9 @@ def attention(
     output_count: int,
 ) -> Any:
     sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    q, k, v = (_heads(each, num_heads) for each in pieces(plus(x @ weights, bias), sizes, -1))
+    q, k, v = (
+        _heads(each, num_heads) for each in pieces(plus(matmul(x, weights), bias), sizes, -1)
+    )
     if past is not None:
         k, v = np.concatenate([past[0], k], 2), np.concatenate([past[1], v], 2)
     y = _attended(q, k, v, mask, score_bias, scale, unidirectional, mask_filter_value)

@@ -1,5 +1,6 @@
 """Matrix products. These are a model's real work, so none is ever folded."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ def matmul(a: Tensor, b: Tensor) -> Any:
     left, right = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-1 - len(right)]:
         raise ValueError("the inner sizes of the two matrices differ")
+    if a.ndim > 2 and b.ndim == 2:  # XLA would flatten the rows too, and copy `b` while doing so
+        rows = a.reshape(prod(a.shape[:-1]), a.shape[-1])
+        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
     # np.matmul has no loop for bfloat16, and would multiply in float32.
     return np.einsum(f"...{left}k,...k{right}->...{left}{right}", a, b)
 

@@ -9,7 +9,8 @@ import numpy as np
 from joulewire_protocol.errors import UnsupportedError
 from joulewire_tracer.control import scan
 from joulewire_tracer.onnx.operators import elementwise
-from joulewire_tracer.onnx.operators.common import arange
+from joulewire_tracer.onnx.operators.common import arange, plus
+from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.registry import Tensor, operator
 
 _Direction = Literal["forward", "reverse", "bidirectional"]
@@ -82,7 +83,7 @@ def _unfolded(
             kept = [np.where(counts, *pair) for pair in zip(new, states, strict=True)]
             return kept, np.where(counts, new[0], 0)
 
-        projected = x @ w[way].T if bias is None else x @ w[way].T + bias[way]
+        projected = plus(matmul(x, w[way].T), None if bias is None else bias[way])
         first = [(zeros if each is None else each)[way] for each in initial]
         last, outputs = scan(step, first, (projected, valid), reverse=backward)
         if lengths is not None:

@@ -84,10 +84,14 @@ def _register_running(name: str, ufunc: Any) -> None:
 
 
 def softmax(x: Any, axis: int) -> Any:
-    """16-bit powers are rounded before they are summed, as onnx defines it."""
+    """Each step of 16-bit floats is rounded as onnx defines it, unless the sum would overflow."""
     wide = widened(x)
     powers = widened(np.exp(wide - _extreme(wide, axis, highest=True)).astype(x.dtype))
-    return (powers / _sum(powers, axis)).astype(x.dtype)
+    total = _sum(powers, axis)
+    if wide is not x:
+        rounded = widened(total.astype(x.dtype))
+        total = np.where(np.isinf(rounded), total, rounded)
+    return (powers / total).astype(x.dtype)
 
 
 def _log_softmax(x: Any, axis: int) -> Any:
