@@ -27,9 +27,9 @@ def latency():
             for executor in EXECUTORS:
                 drivers[f"joulewire, {form} on {executor}"] = ours.driver(f"{form}_on_{executor}")
         peers = {FLIGHT: flight.driver(), "Arrow Flight, one open stream": flight.driver("stream")}
-        peers |= {TRITON: each.driver() for each in triton} | {
-            "plain FastAPI + httpx": plain.driver()
-        }
+        if triton:
+            peers[TRITON] = triton[0].driver()
+        peers["plain FastAPI + httpx"] = plain.driver()
         drivers |= peers
         times = {
             label: in_turns(

@@ -3,6 +3,7 @@
 XLA borrows an input only at that alignment, and touching fresh pages costs more than a transfer.
 """
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
@@ -30,7 +31,7 @@ def address_of(array: Array) -> int:
 def aligned_bytes(size: int) -> Array:
     """`size` uninitialised bytes."""
     padded = np.empty(size + ALIGNMENT, np.uint8)
-    start = -address_of(padded) % ALIGNMENT
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(padded.data)) % ALIGNMENT  # the fastest way
     return padded[start : start + size]
 
 

@@ -17,6 +17,9 @@ class _JsonLines(logging.Formatter):
 
 
 def configure(log_format: str, level: str) -> None:
+    # What the logging HOWTO says to turn off, as none of it is printed.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(_JsonLines() if log_format == "json" else text)

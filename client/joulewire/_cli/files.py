@@ -14,6 +14,7 @@ import typer
 from joulewire._files import TensorFile, check_writable, open_file, read, write
 from joulewire._files.formats import default_name, format_of
 from joulewire._files.reading import naming
+from joulewire._programs import load, onnx_importer
 from joulewire_protocol.comparison import Comparison, gather
 from joulewire_protocol.comparison.structures import compare_arrays
 from joulewire_protocol.comparison.tiles import tile, windows
@@ -21,7 +22,7 @@ from joulewire_protocol.comparison.tolerance import Advance
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Array, TensorType, kind_of
 from joulewire_protocol.units import format_bytes
-from joulewire_tracer.program import Program
+from joulewire_tracer.program import OnnxProgram, Program
 
 # Fewer elements than this are read before a progress bar could be.
 _PROGRESS_ELEMENTS = 2**24
@@ -92,16 +93,20 @@ def convert(
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A tensor file or a saved program.")],
+    file: Annotated[Path, typer.Argument(help="A tensor file, a saved program or an ONNX model.")],
 ) -> None:
-    """Describe a file's tensors, or a saved program's inputs, outputs, nodes and constants."""
-    opened = open_file(file)
-    if opened.holds_program:
+    """Describe a file's tensors, a saved program, or a model's signature and what blocks it."""
+    opened = None if file.suffix.lower() == ".onnx" else open_file(file)
+    if opened is None or opened.holds_program:
+        program = load(file)
         with naming(file, "read"):
-            summary, rows = "a program", _program_rows(Program.from_message(opened.message))
+            if isinstance(program, OnnxProgram):
+                summary, rows = "an ONNX model", _model_rows(program)
+            else:
+                summary, rows = "a program", _program_rows(program)
     else:
         summary, rows = _counted(len(opened.message.tensors), "tensor"), _tensor_rows(opened)
-    typer.echo(f"{file}: {summary}, {format_bytes(opened.size_bytes)}")
+    typer.echo(f"{file}: {summary}, {format_bytes(file.stat().st_size)}")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(["", *map(str.ljust, row, widths)]).rstrip())
@@ -114,6 +119,17 @@ def _tensor_rows(opened: TensorFile) -> Sequence[Sequence[str]]:
             (_shown(name), _type_of(array), _range_of(array, advance), _first_values(array))
             for name, array in tensors.items()
         ]
+
+
+def _model_rows(program: OnnxProgram) -> Sequence[Sequence[str]]:
+    model = onnx_importer().Model(program.data.data)
+    return [
+        ("digest", program.digest),
+        *(("input", _shown(str(port))) for port in model.inputs),
+        *(("output", _shown(str(port))) for port in model.outputs),
+        ("nodes", f"{model.node_count:,}"),
+        *(("blocker", _shown(blocker)) for blocker in model.blockers or ["none"]),
+    ]
 
 
 def _program_rows(program: Program) -> Sequence[Sequence[str]]:

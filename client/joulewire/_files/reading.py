@@ -56,7 +56,7 @@ class TensorFile(NamedTuple):
 
     @property
     def holds_program(self) -> bool:
-        return "graph" in self.message.fields
+        return "graph" in self.message.fields or "model" in self.message.fields
 
     def tensors(self) -> dict[str, Array]:
         with naming(self.path, "read"):

@@ -1,7 +1,7 @@
-"""Uvicorn's HTTP connection, with three additions. This file alone leans on its internals.
+"""Uvicorn's HTTP connection, with a few additions. This file alone leans on its internals.
 
-A body is read from the socket straight into its buffer, headers are limited in size, and a peer
-that has stalled is dropped. The app works without it, only more slowly.
+A body is read from the socket straight into its buffer, a small reply is one packet, headers are
+limited in size, and a peer that has stalled is dropped. The app works without it, only more slowly.
 """
 
 import asyncio
@@ -19,6 +19,26 @@ READ_INTO = "joulewire.read_into"  # the scope's key for `Connection.read_into`
 _SCRATCH = memoryview(bytearray(64 * 1024))  # each read is parsed before the next one is made
 
 
+class _OnePacket:
+    """A transport that sends a reply's head with its body, so that the client wakes only once."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = b""  # None once it has been sent
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._transport.write(data)
+        elif self._head:
+            head, self._head = self._head, None
+            self._transport.writelines([head, data])
+        elif data.startswith(b"HTTP/1.1 100"):
+            self._transport.write(data)
+        else:
+            self._head = data
+
+
 class _Http(HttpToolsProtocol):
     head_bytes: int | None = 0  # read so far of the next request's head; None during a body
     requests = 0
@@ -29,6 +49,8 @@ class _Http(HttpToolsProtocol):
         self.requests += 1
         cast(dict[str, Any], self.scope)[READ_INTO] = self.read_into
         super().on_headers_complete()
+        if self.scope["method"] == "POST":  # whose reply always has a body to follow its head
+            self.cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
 
     def on_message_complete(self) -> None:
         self.head_bytes = 0
@@ -51,19 +73,23 @@ class Connection(asyncio.BufferedProtocol):
         """Fill `target` with this request's whole body, whose Content-Length is its size.
 
         The future says False if the client left, and fails with `TimeoutError` if it stalled.
-        There is none if the body is already here, or the request was pipelined.
+        There is none if the request was pipelined.
         """
         cycle = self._http.cycle
-        if cycle.scope is not scope or not cycle.more_body or cycle.disconnected:
+        if cycle.scope is not scope or cycle.disconnected:
             return None
+        filled: asyncio.Future[bool] = self._http.loop.create_future()
+        target[: len(cycle.body)] = cycle.body
+        unfilled, cycle.body = target[len(cycle.body) :], bytearray()
+        cycle.flow.resume_reading()
+        if not cycle.more_body:
+            filled.set_result(not unfilled)
+            return filled
         if cycle.waiting_for_100_continue:
             cycle.waiting_for_100_continue = False
             cycle.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        target[: len(cycle.body)] = cycle.body
-        self._unfilled, self._filled = target[len(cycle.body) :], self._http.loop.create_future()
-        cycle.body = bytearray()
-        cycle.flow.resume_reading()
-        return self._filled
+        self._unfilled, self._filled = unfilled, filled
+        return filled
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _SCRATCH if self._unfilled is None else self._unfilled

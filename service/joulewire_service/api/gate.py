@@ -2,7 +2,7 @@
 
 import hmac
 import logging
-import secrets
+import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -38,7 +38,7 @@ class Gate:
         self._token = settings.token.get_secret_value().encode() if settings.token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, started = secrets.token_hex(8), time.monotonic()
+        request_id, started = f"{random.getrandbits(64):016x}", time.monotonic()
         state = scope["state"] = {"id": request_id, "started": started, **self._state}
         path, method = scope["path"], scope["method"]
         shortcut = self._shortcuts.get(path) if method == "POST" else None

@@ -12,6 +12,7 @@ Options = TypeVar("Options", bound=JobOptions)
 _KNOWN = ", ".join(BY_MEDIA_TYPE)
 
 
+@lru_cache(256)
 def parse_query(query: bytes, model: type[Options]) -> tuple[str | None, Options]:
     """The program's name, if there is one, and the options."""
     pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
@@ -21,6 +22,7 @@ def parse_query(query: bytes, model: type[Options]) -> tuple[str | None, Options
     return values.pop("program", None), model.parse(values)
 
 
+@lru_cache(64)
 def request_codec(content_type: str | None) -> Codec:
     media_type = (content_type or "").partition(";")[0].strip().lower()
     if media_type not in BY_MEDIA_TYPE:

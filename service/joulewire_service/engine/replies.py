@@ -4,6 +4,7 @@ Each kind of reply is made before the run, so that one which cannot be given is 
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -53,20 +54,26 @@ class Bundled:
     """The outputs are written straight into the reply's data region."""
 
     def __init__(self, types: Sequence[TensorType], host: Host) -> None:
-        laid_out = [(tensor, Layout.row_major(tensor.shape)) for tensor in types]
-        self._slots = bundle.compose(laid_out) if types else []
-        self._region = host.allocate(self._slots[-1].end if types else 0)
+        slots, self._entries, self._payload_bytes = _laid_out(tuple(types))
+        self._region = region = host.allocate(slots[-1].end if slots else 0)
         self.outputs = []
         end = 0
-        for slot, tensor in zip(self._slots, types, strict=True):
+        for slot in slots:
             if slot.offset > end:
-                self._region[end : slot.offset] = 0  # it holds another request's bytes
+                region[end : slot.offset] = 0  # it holds another request's bytes
             end = slot.end
-            self.outputs.append(array_in(self._region[slot.offset : end], tensor))
+            self.outputs.append(np.ndarray(slot.layout.shape, slot.dtype, region, slot.offset))
 
     def pack(self) -> Packed:
-        entries = [slot.document() for slot in self._slots]
-        return Packed(entries, [self._region], sum(slot.nbytes for slot in self._slots))
+        return Packed(self._entries, [self._region], self._payload_bytes)
+
+
+@lru_cache(16)
+def _laid_out(types: tuple[TensorType, ...]) -> tuple[list[bundle.Slot], list[dict[str, Any]], int]:
+    slots = (
+        bundle.compose([(each, Layout.row_major(each.shape)) for each in types]) if types else []
+    )
+    return slots, [slot.document() for slot in slots], sum(slot.nbytes for slot in slots)
 
 
 class Encoded:

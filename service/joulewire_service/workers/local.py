@@ -21,6 +21,12 @@ from joulewire_service.workers import Job, Outcome
 from joulewire_service.workers.frames import PREFIX, frame
 from joulewire_service.workers.profiles import OnProgress, run_profile
 
+_MAX_SPARE_BYTES = 2**23
+
+
+def _likeness(job: Job) -> object:
+    return job.task.get("program"), len(job.body.data)
+
 
 class LocalWorker(asyncio.Protocol):
     node = socket.gethostname()
@@ -49,6 +55,7 @@ class LocalWorker(asyncio.Protocol):
         self.alive = True
         self.gone = asyncio.Event()
         self._received = bytearray()
+        self._last_asked: tuple[object, int] = None, 0
         self._ticket: Ticket | None = None
         # All that the process may touch. It is let go only on its reply, or once it is reaped.
         self._job: Job | None = None
@@ -71,10 +78,13 @@ class LocalWorker(asyncio.Protocol):
     async def call(self, job: Job) -> Outcome:
         if not self.alive:
             raise WorkerLostError("the worker died before the job began")
+        # A job like the last that asked for a buffer gets one unasked, which saves a round trip.
+        like_last = self._last_asked[0] == _likeness(job)
+        spare = [self._memory.allocate(self._last_asked[1])] if like_last else []
         self._job, self._reply = job, asyncio.get_running_loop().create_future()
         self._settled.clear()
         self._ticket = self.ledger.begin(self.device) if job.task["kind"] == "run" else None
-        self._send({"task": job.task}, [job.body])
+        self._send({"task": job.task}, [job.body, *spare])
         return await self._reply
 
     async def profile(
@@ -144,6 +154,8 @@ class LocalWorker(asyncio.Protocol):
     def _answer(self, question: dict[str, Any]) -> None:
         assert self._job is not None
         if "allocate" in question:
+            if question["allocate"] <= _MAX_SPARE_BYTES:
+                self._last_asked = _likeness(self._job), question["allocate"]
             self._send({}, [self._memory.allocate(question["allocate"])])
         else:
             found = [self._job.find(key) for key in question["fetch"]]

@@ -31,6 +31,7 @@ class Channel:
         self._mappings: dict[tuple[str, bool], Array] = {}
         self._allocated: dict[int, tuple[Array, str]] = {}
         self._gone: list[str] = []
+        self._spare: list[Any] = []  # the key and size of a block that came with the task
 
     def serve(self, config: Config) -> None:
         try:
@@ -51,20 +52,25 @@ class Channel:
                 gc.collect(0)  # JAX lets go of borrowed inputs only in a collection
 
     def fetch(self, keys: Sequence[str]) -> list[tuple[dict[str, Any], Array]]:
-        answer, buffers = self._ask({"fetch": keys}, writable=False)
-        return list(zip(answer["details"], buffers, strict=True))
+        answer, inline = self._ask({"fetch": keys})
+        return list(zip(answer["details"], self._readable(answer["buffers"], inline), strict=True))
 
     def allocate(self, size: int) -> Array:
         if size < POOLED_BYTES:
             return aligned_bytes(size)
-        answer, (buffer,) = self._ask({"allocate": size}, writable=True)
-        self._allocated[id(buffer)] = buffer, answer["buffers"][0][0]
+        if self._spare and self._spare[0][1] == size:
+            key = self._spare.pop()[0]
+        else:
+            key = self._ask({"allocate": size})[0]["buffers"][0][0]
+        buffer = self._map(key, writable=True)[:size]
+        self._allocated[id(buffer)] = buffer, key
         return buffer
 
     def _serve_one(self, engine: Engine) -> None:
         message, inline = self._receive()
         if "task" in message:
-            (body,) = self._buffers(message, inline, writable=False)
+            self._spare = message["buffers"][1:]
+            (body,) = self._readable(message["buffers"][:1], inline)
             try:
                 fields, buffers = engine.handle(message["task"], body)
                 self._send({"result": fields}, buffers)
@@ -72,14 +78,13 @@ class Channel:
                 self._send({"error": [error.code, str(error)]})
             self._allocated.clear()
 
-    def _ask(self, question: dict[str, Any], writable: bool) -> tuple[dict[str, Any], list[Array]]:
+    def _ask(self, question: dict[str, Any]) -> tuple[dict[str, Any], list[Array]]:
         self._send(question)
         while "forget" in (received := self._receive())[0]:
             pass
-        answer, inline = received
-        if "error" in answer:
-            raise from_code(*answer["error"])
-        return answer, self._buffers(answer, inline, writable)
+        if "error" in received[0]:
+            raise from_code(*received[0]["error"])
+        return received
 
     def _send(self, message: dict[str, Any], buffers: Sequence[Array] = ()) -> None:
         keyed = [(each.data, self._allocated.get(id(each), (None, None))[1]) for each in buffers]
@@ -98,11 +103,11 @@ class Channel:
             self._gone.append(message["forget"])
         return message, inline
 
-    def _buffers(self, message: dict[str, Any], inline: list[Array], writable: bool) -> list[Array]:
+    def _readable(self, buffers: list[Any], inline: list[Array]) -> list[Array]:
         remaining = iter(inline)
         return [
-            next(remaining) if isinstance(each, int) else self._map(each[0], writable)[: each[1]]
-            for each in message["buffers"]
+            next(remaining) if isinstance(each, int) else self._map(each[0], False)[: each[1]]
+            for each in buffers
         ]
 
     def _map(self, key: str, writable: bool) -> Array:

@@ -2,6 +2,9 @@
 
 import asyncio
 import gzip
+import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -15,7 +18,7 @@ import joulewire as jw
 from joulewire_protocol.tensors import BFLOAT16, DTYPES
 from joulewire_service.inference.repository import find_models
 from tests.support.arrays import assert_identical
-from tests.support.servers import serving
+from tests.support.servers import clean_environment, serving
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((300, 200), np.float32)
@@ -248,3 +251,24 @@ def test_a_model_repository_is_served_as_it_stands(tmp_path):
             "/v2/models/plain/infer", content=bomb, headers={"content-encoding": "gzip"}
         )
         assert (reply.status_code, "max_body_bytes" in reply.json()["error"]) == (413, True)
+
+
+def test_the_command_line_inspects_and_runs_a_model(server, tmp_path):
+    def command(*words):
+        environment = clean_environment() | {
+            "JOULEWIRE_URL": server.url,
+            "JOULEWIRE_TOKEN": server.token,
+        }
+        line = [sys.executable, "-m", "joulewire", *words]
+        return subprocess.check_output(line, cwd=tmp_path, env=environment, text=True)
+
+    onnx.save(layer(last="NoSuchOperator"), tmp_path / "blocked.onnx")
+    assert re.search(
+        r"x: float32\[batch, 300\].*blocker.*NoSuchOperator",
+        command("inspect", "blocked.onnx"),
+        re.S,
+    )
+    onnx.save(layer(), tmp_path / "layer.onnx")
+    np.savez(tmp_path / "in.npz", **(given := feed(2)))
+    command("run", "layer.onnx", "in.npz", "-o", "out.npz")
+    assert_as_onnxruntime(np.load(tmp_path / "out.npz").get, given)
