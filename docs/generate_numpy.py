@@ -1,4 +1,4 @@
-"""Rewrites the table of traceable functions at the end of numpy.md, from the tracer's own tables."""
+"""Rewrites the table of traceable functions in numpy.md, from the tracer's own tables."""
 
 from pathlib import Path
 

@@ -72,7 +72,7 @@ def _step(choose, pool):
         lambda p, n: p[i][basic(n)],
         lambda p, n: p[i][fancy(n)].copy(),
         lambda p, n: p[i].transpose(order),
-        lambda p, n: p[i].reshape(factors),
+        lambda p, n: np.reshape(p[i], factors),
         lambda p, n: p[i].diagonal(1),
         lambda p, n: np.ones(shape, dtype),
         lambda p, n: (p[i] % 5).astype(dtype).copy(),

@@ -1,7 +1,9 @@
 """What a trace keeps, and how it explains what it cannot keep."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -48,6 +50,15 @@ def test_captured_arrays_are_snapshots_kept_once():
     weights[:] = -1
     assert [each.tolist() for each in program.constants] == [[0, 1, 2], [9, 1, 2]]
     assert [each.tolist() for each in run_program(program, X)] == [[0, 2, 6], [27, 1, 4]]
+
+
+def test_snapshots_are_freed_without_the_collector():
+    gc.disable()
+    try:
+        snapshot = weakref.ref(trace(lambda x: x * X, X).constants[0])
+    finally:
+        gc.enable()
+    assert snapshot() is None
 
 
 def test_repetitive_arrays_are_kept_small():
@@ -114,6 +125,7 @@ def _swallows(x):
         (lambda x: np.quantile(x, 0.5, weights=x, method="inverted_cdf"), "'weights'"),
         (lambda x: x.sort(order="name"), "'order'"),
         (lambda x: x + np.ma.masked_less(X, 2), "MaskedArray"),
+        (lambda x: x + Placeholder(x.dtype, x.shape), "resident tensor.*pass it as an argument"),
         (lambda x: x + np.ones(4), "broadcast"),
         (lambda x: x[5], "index 5 is out of bounds"),
         (lambda x: x[:0].max(), "zero-size array"),

@@ -19,12 +19,14 @@ def capture(array: Array) -> Value:
         return constant(core.flat[0], array.dtype, array.shape)
     # A loop reads the same array many times; comparing is much cheaper than copying and hashing.
     place = (core.__array_interface__["data"][0], core.shape, core.strides, core.dtype)
-    value: Value | None = trace.snapshots.get(place)
-    if value is None or value.array is None or not _identical(core, value.array):
-        value = trace.snapshots[place] = Value(TensorType.of(core), trace.root)
+    snapshots = trace.snapshots.setdefault(place, [])
+    latest = snapshots[-1].array if snapshots else None
+    if latest is None or not _identical(core, latest):
+        value = Value(TensorType.of(core), trace.root)
         value.array = core.copy()
         value.array.flags.writeable = False
-    return broadcast(value, array.shape)
+        snapshots.append(value)
+    return broadcast(snapshots[-1], array.shape)
 
 
 def _identical(first: Array, second: Array) -> bool:

@@ -12,7 +12,7 @@ from joulewire_protocol.errors import TraceError
 from joulewire_tracer.signature import overlap
 
 if TYPE_CHECKING:
-    from joulewire_tracer.values import Step
+    from joulewire_tracer.values import Step, Value
 
 # Code that is not the user's: it sees NumPy as it is, and its lines are never blamed.
 _LIBRARIES = frozenset({
@@ -40,7 +40,7 @@ class Trace:
         self.entry = entry
         self.root = self.scope = Scope()
         self.scopes = {self.root}
-        self.snapshots: dict[Any, Any] = {}
+        self.snapshots: dict[Any, list[Value]] = {}  # by place in memory, the latest last
         self.aliased: set[int] = set()  # the examples that are also read as captured arrays
         self.label: str | None = None
         self.refusal: TraceError | None = None
@@ -57,8 +57,13 @@ class Trace:
             self.scopes.remove(inner)
 
     def close(self) -> None:
-        """Ends the trace, and lets go of the caller's arrays without waiting for the collector."""
+        """Ends the trace, and lets go of its arrays without waiting for the collector."""
         self.root.open = False
+        for step in self.root.steps:
+            step.results.clear()
+        for snapshots in self.snapshots.values():
+            for value in snapshots:
+                value.array = None
         self.root.steps.clear()
         self.examples.clear()
         self.snapshots.clear()

@@ -15,6 +15,7 @@ from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.layout import Layout, dense
 from joulewire_tracer.numpy.storage import Lens, Storage
 from joulewire_tracer.recording import ACTIVE, current, dynamic_shape, leaked, refuse, unsupported
+from joulewire_tracer.signature import Placeholder
 from joulewire_tracer.values import Value, constant
 
 # What eager code would hold: an ndarray, a NumPy scalar, or a (weakly promoting) Python number.
@@ -185,6 +186,8 @@ def plain(thing: Any, dtype: Dtype | None = None) -> Array:
     """Something that does not depend on an input, as an ndarray of one of our dtypes."""
     if type(thing) is Traced:
         return thing.known()
+    if isinstance(thing, Placeholder):
+        raise unsupported("a captured resident tensor", "pass it as an argument")
     if isinstance(thing, np.ndarray):
         if isinstance(thing, np.matrix) or hasattr(thing, "mask"):
             raise unsupported(f"a {type(thing).__name__}", "use np.asarray() of it, or its parts")

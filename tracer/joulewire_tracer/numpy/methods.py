@@ -74,9 +74,10 @@ def _array(self: Traced, dtype: Any = None, copy: bool | None = None) -> Array:
 
 def _getitem(self: Traced, key: Any) -> Any:
     if self.storage.value is None and not is_traced(key):
-        if self.storage.buffer is None and type(key) is slice:
-            return indexing.getitem(self, key)
-        return evaluate(operator.getitem, (self, key), {})
+        kinds = set(map(type, key if type(key) is tuple else (key,)))
+        # A slice of an untouched `np.zeros` needs no memory.
+        if self.storage.buffer is not None or not {slice} <= kinds <= {slice, int}:
+            return evaluate(operator.getitem, (self, key), {})
     return indexing.getitem(self, key)
 
 

@@ -37,7 +37,7 @@ def clip(
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     if dtype is None:
-        dtype = np.clip(*(x if x is None else specimen(x) for x in (a, low, high))).dtype
+        dtype = specimen(a).clip(specimen(low), specimen(high)).dtype
     clipped = result(lift(a.astype(dtype, casting=casting)))
     for ufunc, bound in ((np.maximum, low), (np.minimum, high)):
         if bound is not None:

@@ -63,8 +63,11 @@ def specimen(thing: Any) -> Any:
     """Something concrete that promotes as `thing` does."""
     if not is_traced(thing) and type(thing) is not Traced:
         return thing
-    kind = promotes_as(operand(thing))
-    return kind(1) if isinstance(kind, type) else np.ones((), kind)
+    thing = operand(thing)
+    kind = promotes_as(thing)
+    if isinstance(kind, type):
+        return kind(1)
+    return np.ones((), kind) if thing.form == "array" else kind.type(1)
 
 
 def shape_of(thing: Any) -> Shape:
