@@ -78,6 +78,21 @@ def test_views_share_and_copies_do_not():
     check(function, CUBE, np.array(1))
 
 
+def test_functions_that_change_nothing_alias_only_where_numpys_do():
+    def function(a):
+        made = [
+            np.roll(a, 0), np.tile(a, 1), np.concatenate([a]), np.clip(a, None, None), a.conj(),
+            np.pad(a, 0), np.take(a, 0, 0), np.repeat(a, 1, 0), np.sum(a, ()), np.diff(a, 0),
+            np.nan_to_num(a), np.einsum("ijk->ijk", a), np.resize(a, a.shape), np.real(a),
+            a.astype(float, copy=False), np.ascontiguousarray(a), a.flatten(), a[..., True],
+            a.diagonal(), np.split(a, 3)[1], np.broadcast_to(a, (2, *a.shape)), np.rot90(a),
+        ]  # fmt: skip
+        a *= 2
+        return made
+
+    check(function, CUBE)
+
+
 def test_overlapping_assignment_and_swaps():
     def function(a):
         a[1:] = a[:-1]
