@@ -10,7 +10,7 @@ from joulewire._exchange import Steps, exchange, exchange_json, foreign
 from joulewire._resident import Drive, ResidentTensor
 from joulewire._results import Destinations, Result, plain_signature, value_without_writing
 from joulewire._targets import Runnable, Target, Targets
-from joulewire._wire import Reply, Request
+from joulewire._wire import Pairs, Reply, Request
 from joulewire_protocol.codecs import (
     BY_MEDIA_TYPE,
     BY_NAME,
@@ -130,7 +130,7 @@ class Core:
         if out is not None and target.outputs is not None:
             signature = target.signature or plain_signature(len(target.outputs))
             Destinations(signature, out).check(target.outputs)
-        headers: tuple[tuple[str, str], ...] = (("Content-Type", self._codec.media_type),)
+        headers: Pairs = (("Content-Type", self._codec.media_type),)
         if target.etag:
             headers += (("If-Match", f'"{target.etag}"'),)
         chunks = self._codec.encode(Message(tensors))
@@ -148,7 +148,7 @@ class Core:
         if codec.name == "ref" and target and target.output_dtypes:
             pairs = zip(outputs, target.output_dtypes, strict=True)
             outputs = [narrow(array, dtype, "an output") for array, dtype in pairs]
-        report = message.fields.get("report") or json.loads(reply.headers[REPORT_HEADER])
+        report = message.fields.get("report") or json.loads(reply.headers[REPORT_HEADER.lower()])
         return outputs, Report.model_validate(report)
 
 

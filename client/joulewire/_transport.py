@@ -17,7 +17,7 @@ import numpy as np
 from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.tensors import Array
 
-BODY = "joulewire.body"  # the response's extension that holds its content
+UNCOPIED = "joulewire.uncopied"  # the response's extension that holds its headers and content
 _SLICE_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 65536
 _MAX_IDLE = 64
@@ -66,7 +66,7 @@ class _Connection:
         plain = not isinstance(self.socket, ssl.SSLSocket) and self.socket.fileno() < 1024
         return plain and bool(select.select([self.socket], [], [], 0)[0])
 
-    def read_head(self) -> tuple[int, dict[bytes, bytes]]:
+    def read_head(self) -> tuple[int, dict[str, str]]:
         line = self.reader.readline(_MAX_LINE_BYTES)
         if not line:
             raise http.client.RemoteDisconnected("it closed the connection without answering")
@@ -74,24 +74,24 @@ class _Connection:
             raise ValueError(f"its answer is not HTTP: {line[:40]!r}")
         headers = {}
         while (field := self.reader.readline(_MAX_LINE_BYTES)).strip():
-            name, _, value = field.partition(b":")
+            name, _, value = field.decode("latin-1").partition(":")
             headers[name.lower()] = value.strip()
         status = int(line[9:12])
         return (status, headers) if status >= 200 else self.read_head()
 
-    def read_body(self, headers: dict[bytes, bytes], allocate: Callable[[int], Array]) -> Array:
-        if b"transfer-encoding" in headers:  # only a proxy sends these two forms
+    def read_body(self, headers: dict[str, str], allocate: Callable[[int], Array]) -> Array:
+        if "transfer-encoding" in headers:  # only a proxy sends these two forms
             content = bytearray()
             while size := int(self.reader.readline(_MAX_LINE_BYTES).partition(b";")[0], 16):
                 content += self.reader.read(size + 2)[:size]
-        elif b"content-length" not in headers:
+        elif "content-length" not in headers:
             content = bytearray(self.reader.read())
         else:
-            body = allocate(int(headers[b"content-length"]))
+            body = allocate(int(headers["content-length"]))
             if self.reader.readinto(body.data) < len(body):
                 raise ValueError("it closed the connection in the middle of its answer")
             return body
-        headers[b"connection"] = b"close"
+        headers["connection"] = "close"
         return np.frombuffer(content, np.uint8)
 
 
@@ -135,15 +135,15 @@ class DirectTransport(httpx.BaseTransport):
             whole = connection.send(request)
             status, headers = connection.read_head()
             if status == 204:
-                headers[b"content-length"] = b"0"
+                headers["content-length"] = "0"
             body = connection.read_body(headers, self._allocate)
-            reusable = whole and headers.get(b"connection", b"").lower() != b"close"
+            reusable = whole and headers.get("connection", "").lower() != "close"
         finally:
             if reusable and len(self._idle) < _MAX_IDLE:
                 self._idle.append(connection)
             else:
                 connection.close()
-        return httpx.Response(status, headers=headers, stream=_NO_STREAM, extensions={BODY: body})
+        return httpx.Response(status, stream=_NO_STREAM, extensions={UNCOPIED: (headers, body)})
 
 
 _NO_STREAM = httpx.ByteStream(b"")

@@ -2,19 +2,20 @@
 
 import os
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import httpx
 import numpy as np
 
-from joulewire._transport import BODY, DirectTransport
+from joulewire._transport import UNCOPIED, DirectTransport
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import Chunks
 from joulewire_protocol.errors import ConnectError, RequestError
 from joulewire_protocol.tensors import Array
 
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
 DEFAULT_URL = "http://127.0.0.1:8470"
 _CONNECT_SECONDS = 10.0
 _LATE_SECONDS = 60.0  # how far past a job's own deadline a silent server is still waited for
@@ -25,14 +26,14 @@ _STOCK_SLICE_BYTES = 256 * 1024  # httpcore copies the unsent rest of a slice on
 class Request(NamedTuple):
     method: str
     target: str
-    headers: tuple[tuple[str, str], ...] = ()
+    headers: Pairs = ()
     chunks: Chunks = []  # noqa: RUF012
     timeout_seconds: float | None = None
 
 
 class Reply(NamedTuple):
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]  # look them up in lower case
     body: Array
 
 
@@ -86,9 +87,9 @@ class Endpoint:
             raise RequestError(f"{self.url!r} is not a server's URL; write it like {DEFAULT_URL}")
         if not (self.token.isascii() and self.token.isprintable()):
             raise RequestError("the token must be printable ASCII")
-        self._headers = [("Host", self.base.netloc.decode()), ("Accept-Encoding", "identity")]
+        self._headers: Pairs = (("Host", self.base.netloc.decode()),)
         if self.token:
-            self._headers.append(("Authorization", f"Bearer {self.token}"))
+            self._headers += (("Authorization", f"Bearer {self.token}"),)
         self.pool = PrivatePool(_IDLE_BUFFER_BYTES)
 
     def proxied(self) -> bool:
@@ -103,7 +104,7 @@ class Endpoint:
         return httpx.Request(
             request.method,
             _parsed(self.url + request.target),
-            headers=[*self._headers, *request.headers, ("Content-Length", str(size))],
+            headers=_headers(self._headers + request.headers, size),
             stream=_Body(request.chunks, sliced=sliced),
             extensions={"timeout": timeout},
         )
@@ -115,7 +116,13 @@ class Endpoint:
         )
 
 
-_parsed = lru_cache(256)(httpx.URL)  # parsing a URL costs more than the rest of a small request
+# Parsing a URL and headers costs more than the rest of a small request.
+_parsed = lru_cache(256)(httpx.URL)
+
+
+@lru_cache(256)
+def _headers(pairs: Pairs, size: int) -> httpx.Headers:
+    return httpx.Headers([*pairs, ("Content-Length", str(size))])
 
 
 class BlockingWire:
@@ -132,7 +139,7 @@ class BlockingWire:
         try:
             if isinstance(carrier, DirectTransport):
                 response = carrier.handle_request(endpoint.build(request, sliced=False))
-                return Reply(response.status_code, response.headers, response.extensions[BODY])
+                return Reply(response.status_code, *response.extensions[UNCOPIED])
             response = carrier.send(endpoint.build(request, sliced=True), stream=True)
             try:
                 gatherer = _Gatherer(response, endpoint.pool)

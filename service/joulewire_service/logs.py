@@ -2,31 +2,55 @@
 
 import json
 import logging
-from typing import Any
+import sys
+import time
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Literal
 
-_requests = logging.getLogger("joulewire_service.requests")
+_TEXT_LINE = "{} INFO {id} {method} {path!a} {status} {code} {seconds:.4f}s"
+_requests: Literal["text", "json"] | None = None  # the format of their lines, if they have any
 
 
-class _JsonLines(logging.Formatter):
+@lru_cache(1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def _stamp(seconds: float) -> str:
+    return f"{_second(int(seconds))}.{int(seconds % 1 * 1000):03d}Z"
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{_stamp(record.created)} {record.levelname} {record.message}"
+
+
+class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {"time": self.formatTime(record), "level": record.levelname.lower()}
-        line |= record.args if isinstance(record.args, dict) else {"message": record.getMessage()}
+        line = {"time": _stamp(record.created), "level": record.levelname.lower()}
+        line["message"] = record.getMessage()
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
 
 
 def configure(log_format: str, level: str) -> None:
-    # What the logging HOWTO says to turn off, as none of it is printed.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
+    global _requests
+    _requests = None if level != "info" else "json" if log_format == "json" else "text"
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    handler.setFormatter(_JsonLines() if log_format == "json" else text)
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("joulewire_service").setLevel(level.upper())
 
 
 def log_request(**fields: Any) -> None:
-    """The path is quoted and escaped, since a client chose it."""
-    _requests.info("%(id)s %(method)s %(path)a %(status)d %(code)s %(seconds).4fs", fields)
+    """Written directly, as `logging` would be an eighth of the server's work on a small call."""
+    if _requests is None:
+        return
+    if _requests == "json":
+        line = json.dumps({"time": _stamp(time.time()), "level": "info"} | fields)
+    else:  # the path is quoted and escaped, since a client chose it
+        line = _TEXT_LINE.format(_stamp(time.time()), **fields)
+    with suppress(OSError):  # a full disk or a closed pipe must not fail requests
+        sys.stderr.write(f"{line}\n")

@@ -2,19 +2,17 @@
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
-
-from cachetools import LRUCache
 
 from joulewire_protocol.errors import BusyError, DeadlineError, WorkerLostError
 from joulewire_service.workers import Job, Outcome, Worker
 
 # A job whose client has left may run on this long, which is cheaper than replacing its worker.
 _ABANDONED_SECONDS = 3.0
-_REMEMBERED_KEYS = 512
+_REMEMBERED_KEYS = 4096
 
 
 class Finished(NamedTuple):
@@ -35,7 +33,7 @@ class Scheduler:
 
     def __init__(self, max_queue_length: int) -> None:
         self._max_queue_length = max_queue_length
-        self._holdings_of: dict[Worker, LRUCache[str | None, bool]] = {}
+        self._holdings_of: dict[Worker, set[str | None]] = {}  # keys of what it has used lately
         self._idle: list[Worker] = []  # the one used last is last
         self._waiters: deque[_Waiter] = deque()
         self._reserved_nodes: set[str] = set()
@@ -51,7 +49,7 @@ class Scheduler:
         return len(self._waiters)
 
     def add(self, worker: Worker) -> None:
-        self._holdings_of[worker] = LRUCache(_REMEMBERED_KEYS)
+        self._holdings_of[worker] = set()
         self._idle.insert(0, worker)
         self._dispatch()
 
@@ -133,6 +131,8 @@ class Scheduler:
     ) -> Worker:
         if self.outage:
             raise BusyError(self.outage)
+        if not (self._waiters or exclusive) and (worker := self._take(uses, exclusive)):
+            return worker
         waiter = _Waiter(asyncio.get_running_loop().create_future(), uses, exclusive)
         (self._waiters.appendleft if urgent else self._waiters.append)(waiter)
         self._dispatch()
@@ -152,24 +152,28 @@ class Scheduler:
         while self._waiters:
             granted, uses, exclusive = self._waiters[0]
             if not granted.cancelled():
-                worker = self._choose(uses, exclusive)
-                if worker is None:
+                if (worker := self._take(uses, exclusive)) is None:
                     return
-                self._idle.remove(worker)
-                self._holdings_of[worker].update(dict.fromkeys(uses, True))
-                if exclusive:
-                    self._reserved_nodes.add(worker.node)
                 granted.set_result(worker)
             self._waiters.popleft()
 
-    def _choose(self, uses: tuple[str | None, ...], exclusive: bool) -> Worker | None:
+    def _take(self, uses: tuple[str | None, ...], exclusive: bool) -> Worker | None:
         """Of the free workers that hold the most of what the job uses, the one used last."""
         free = [w for w in reversed(self._idle) if w.alive and w.node not in self._reserved_nodes]
         if exclusive:
-            working = Counter(w.node for w in self.workers if w not in self._idle)
-            free = [worker for worker in free if not working[worker.node]]
+            working = {worker.node for worker in self.workers if worker not in self._idle}
+            free = [worker for worker in free if worker.node not in working]
+        if not free:
+            return None
         held = self._holdings_of
-        return max(free, key=lambda worker: sum(key in held[worker] for key in uses), default=None)
+        worker = max(free, key=lambda each: len(held[each].intersection(uses)))
+        self._idle.remove(worker)
+        if len(held[worker]) > _REMEMBERED_KEYS:
+            held[worker].clear()
+        held[worker].update(uses)
+        if exclusive:
+            self._reserved_nodes.add(worker.node)
+        return worker
 
     def _crowded(self, worker: Worker) -> bool:
         return any(other.busy and other.node == worker.node for other in self._holdings_of)

@@ -36,8 +36,9 @@ class Usage(NamedTuple):
     @classmethod
     def parse(cls, document: list[Any]) -> "Usage":
         """From the nested lists that JSON makes of one."""
-        device, run, *others = document
-        return cls(Device(*device), Window(*run), *(each and Window(*each) for each in others))
+        device, run, compiling, verifying = document
+        compiling, verifying = compiling and Window(*compiling), verifying and Window(*verifying)
+        return cls(Device(*device), Window(*run), compiling, verifying)
 
 
 class Stopwatch:

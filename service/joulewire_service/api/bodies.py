@@ -11,6 +11,7 @@ from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.codecs.message import over_limit
 from joulewire_protocol.errors import BusyError, StalledBodyError
 from joulewire_service.api.connection import READ_INTO
+from joulewire_service.api.negotiation import header_of
 from joulewire_service.memory import Buffer, Memory
 from joulewire_service.settings import Settings
 
@@ -56,7 +57,7 @@ class Upload:
 
     async def read(self, *, watch: bool = True) -> Buffer:
         try:
-            declared = self._request.headers.get("content-length")
+            declared = header_of(self._request, b"content-length")
             body = await (self._read_chunked() if declared is None else self._read(int(declared)))
         except TimeoutError:
             raise StalledBodyError(

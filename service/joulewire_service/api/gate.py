@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from joulewire_protocol.errors import AuthenticationError, ForbiddenError, JoulewireError
 from joulewire_service import logs, metrics
+from joulewire_service.api.negotiation import header_of
 from joulewire_service.api.responses import problem
 from joulewire_service.settings import Settings, is_loopback
 
@@ -40,6 +41,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id, started = f"{random.getrandbits(64):016x}", time.monotonic()
         state = scope["state"] = {"id": request_id, "started": started, **self._state}
+        state["headers"] = dict(scope["headers"])
         path, method = scope["path"], scope["method"]
         shortcut = self._shortcuts.get(path) if method == "POST" else None
         status = _CLIENT_LEFT
@@ -74,7 +76,7 @@ class Gate:
         if self._token is None:
             _require_local_caller(request)
         elif path not in OPEN_PATHS:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            scheme, _, token = (header_of(request, b"authorization") or "").partition(" ")
             right = hmac.compare_digest(token.strip().encode("latin-1"), self._token)
             if not right or scheme.lower() != "bearer":
                 raise AuthenticationError(
@@ -85,7 +87,7 @@ class Gate:
 
 def _require_local_caller(request: Request) -> None:
     """A web page can reach loopback too, but its browser then names the page's own host."""
-    host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
+    host, origin = (header_of(request, b"host") or "localhost"), header_of(request, b"origin")
     try:
         local = is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:

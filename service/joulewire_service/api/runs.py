@@ -14,7 +14,7 @@ from joulewire_protocol.options import ProfileOptions, RunOptions
 from joulewire_protocol.tensors import DTYPES
 from joulewire_service.api import schema
 from joulewire_service.api.bodies import Upload
-from joulewire_service.api.negotiation import parse_query, reply_codec, request_codec
+from joulewire_service.api.negotiation import header_of, parse_query, reply_codec, request_codec
 from joulewire_service.api.responses import ChunksResponse
 from joulewire_service.jobs import Order, Ran, Service
 from joulewire_service.memory import Buffer
@@ -40,7 +40,7 @@ def order_of(request: Request, codec: str, body: Buffer) -> Order:
 
 
 def _etag(request: Request) -> str | None:
-    etag = request.headers.get("if-match")
+    etag = header_of(request, b"if-match")
     return etag and etag.strip('"')
 
 
@@ -53,7 +53,7 @@ async def execute(request: Request) -> Response:
     """
     service = service_of(request)
     name, options = parse_query(request.scope["query_string"], RunOptions)
-    codec = request_codec(request.headers.get("content-type"))
+    codec = request_codec(header_of(request, b"content-type"))
     reply = _reply_codec(request, codec, keep=options.keep)
     program = service.choose(name, _etag(request))
     with upload_of(request) as upload:
@@ -66,7 +66,7 @@ async def profile(request: Request) -> Response:
     """Takes what `/v1/execute` takes, and measures the program on each executor and precision."""
     service = service_of(request)
     name, options = parse_query(request.scope["query_string"], ProfileOptions)
-    codec = request_codec(request.headers.get("content-type"))
+    codec = request_codec(header_of(request, b"content-type"))
     program = service.choose(name, _etag(request))
     with upload_of(request) as upload:
         order = order_of(request, codec.name, await upload.read())
@@ -78,7 +78,7 @@ async def profile(request: Request) -> Response:
 async def put_tensors(request: Request) -> Response:
     """Keeps each tensor on the server, and answers with ids to use as `{"id": ...}` inputs."""
     service = service_of(request)
-    codec = request_codec(request.headers.get("content-type"))
+    codec = request_codec(header_of(request, b"content-type"))
     reply = _reply_codec(request, codec, keep=True)
     options = RunOptions(executor="reference", keep=True)
     with upload_of(request) as upload:
@@ -97,7 +97,7 @@ async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
     stored = service.tensors.get(id)
     if not data:
         return JSONResponse({"outputs": [{"id": id} | stored.details]})
-    reply = reply_codec(request.headers.get("accept"), _JSON)
+    reply = reply_codec(header_of(request, b"accept"), _JSON)
     if reply is _BUNDLE:
         layout = Layout.row_major(tuple(stored.details["shape"]))
         slot = bundle.Slot(DTYPES[stored.details["dtype"]], layout, 0)
@@ -115,7 +115,7 @@ async def delete_tensor(request: Request, id: str) -> None:
 
 def _reply_codec(request: Request, sent: Codec, *, keep: bool) -> Codec:
     default = _JSON if keep and not sent.has_fields else sent
-    codec = reply_codec(request.headers.get("accept"), default)
+    codec = reply_codec(header_of(request, b"accept"), default)
     if keep and not codec.has_fields:
         raise UnsupportedError(f"{codec.name} cannot hold a resident tensor's id; accept JSON")
     return codec

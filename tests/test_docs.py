@@ -1,0 +1,55 @@
+"""The hand-written pages agree with the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import joulewire as jw
+from joulewire_protocol import errors
+from joulewire_service import metrics
+from joulewire_service.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_every_error_is_tabled_with_its_status_and_class():
+    rows = re.findall(r"^\| (\d*) ?\| `(\w+)` \| (?:`(\w+)` )?\|", page("http.md"), re.M)
+    tabled = {code: (status, name) for status, code, name in rows}
+    for kind in vars(errors).values():
+        if isinstance(kind, type) and issubclass(kind, jw.JoulewireError):
+            status, name = tabled.pop(kind.code)
+            assert status in ("", str(kind.status))
+            assert name == (kind.__name__ if kind.__name__ in jw.__all__ else "")
+    assert not tabled
+
+
+def test_every_setting_and_metric_is_documented():
+    names = [family.name for family in metrics.REGISTRY.collect()]
+    names = [name.removeprefix("joulewire_") for name in names if name.startswith("joulewire_")]
+    text = page("operations.md")
+    assert not [name for name in [*Settings.model_fields, *names] if f"`{name}" not in text]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    prose = re.sub(r"```.*?```|`.*?`", "", path.read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = path.parent / (file or path.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
+
+
+def test_the_public_surface_is_the_documented_one():
+    text = "".join(path.read_text() for path in PAGES)
+    assert not [name for name in jw.__all__ if not re.search(rf"\b{name}\b", text)]
+    assert {name for name in vars(jw) if not name.startswith("_")} == set(jw.__all__)
