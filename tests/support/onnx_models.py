@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from joulewire_protocol.tensors import kind_of
 from joulewire_tracer.onnx import Model
 from tests.support.execution import execute
 
@@ -74,3 +75,18 @@ def imported_outputs(executor_name, model, inputs):
     graph, constants = model.specialise(arrays)
     outputs = execute(executor_name, graph, [*arrays, *constants])
     return {port.name: output for port, output in zip(model.outputs, outputs, strict=True)}
+
+
+def assert_close(actual, expected, *, rtol, atol, label=""):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+    if kind_of(expected.dtype) != "f":
+        np.testing.assert_array_equal(actual, expected, label)
+    else:
+        wide = actual.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_allclose(*wide, rtol=rtol, atol=atol, err_msg=label)
+
+
+def assert_matches_onnxruntime(executor_name, model, inputs, *, rtol=1e-4, atol=1e-5):
+    expected = onnxruntime_outputs(model, inputs)
+    for name, actual in imported_outputs(executor_name, model, inputs).items():
+        assert_close(actual, expected[name], rtol=rtol, atol=atol, label=name)

@@ -68,7 +68,7 @@ def _if(run: "Evaluator", node: Node, operands: list[Any], outer: dict[str, Any]
 
 
 def _stacked(run: "Evaluator", rows: list[list[Any]]) -> list[Any]:
-    stacks = []
+    stacks: list[Any] = []
     for column in zip(*rows, strict=True):
         plain = all(type(each) is np.ndarray for each in column)
         if plain and sum(each.size for each in column) <= MAX_FOLDED:

@@ -47,7 +47,7 @@ def _type_proto(item: Item) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(code, item.shape)
 
 
-class _Blame(Exception):  # noqa: N818
+class _Blame(Exception):
     """Carries an error that already names its node out through the nodes around it."""
 
 
@@ -141,7 +141,7 @@ class Evaluator:
             return self.graph(node.body, operands, {})
         if node.is_control:
             return control.RULES[node.op](self, node, operands, items)
-        parser = Parser(self._weights, self._limits)
+        parser = Parser(Weights(self._limits.memory_bytes), self._limits)
         body = parser.definition(node, [_type_proto(operand) for operand in operands])
         if parser.blockers:
             raise UnsupportedError(f"in onnx's definition of it, {'; '.join(parser.blockers)}")
@@ -154,7 +154,6 @@ class Evaluator:
         steps = current().scope.steps
         start = len(steps)
         results = self._call(node, operator, [self._traced(*pair) for pair in pairs])
-        self._count(max(len(steps) - start - 1, 0) // 8)
         for each in _tensors(results):
             self._afford(f"the size of {node.label}", TensorType(each.dtype, each.shape).nbytes)
         read = _tensors([item for role, item in pairs if role not in (Known, Typed)])
@@ -165,8 +164,9 @@ class Evaluator:
             and all(value.type.size <= MAX_FOLDED for s in steps[start:] for value in s.results)
         ):
             del steps[start:]
-            plain = [control.known(item) if role is Known else item for role, item in pairs]
+            plain = [_each(control.known, item) if role is Known else item for role, item in pairs]
             results = self._call(node, operator, plain)
+        self._count(max(len(steps) - start - 1, 0))
         return results
 
     def _traced(self, role: Any, item: Item) -> Any:
@@ -186,7 +186,7 @@ class Evaluator:
                 for each, half in zip(operands, halves, strict=True)
             ]
         context = {"opset": node.opset, "output_count": len(node.outputs)}
-        keywords = {name: value for name, value in context.items() if name in operator.parameters}
+        keywords: dict[str, Any] = {n: v for n, v in context.items() if n in operator.parameters}
         keywords |= node.attributes
         for parameter in operator.inputs:
             if parameter.name in keywords:

@@ -34,7 +34,7 @@ def decode(data: bytes | memoryview) -> onnx.ModelProto:
     _require_size(len(data))
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(data)  # type: ignore[arg-type]
+        model.ParseFromString(data)
     except DecodeError:
         pass
     else:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from math import prod
 
 import onnx
 
@@ -61,6 +62,7 @@ class Model:
             _file_blocker(proto),
             *parser.blockers,
             *shaping.blockers.values(),
+            *(self._oversized(place, self.inputs[place].shape) for place in self.shaping),
         ]
         self.blockers = tuple(dict.fromkeys(filter(None, blockers)))
 
@@ -84,15 +86,20 @@ class Model:
             recording.close()
             ACTIVE.reset(token)
 
+    def _oversized(self, place: int, shape: Sequence[object] | None) -> str | None:
+        if prod(size for size in shape or () if isinstance(size, int)) <= MAX_FOLDED:
+            return None
+        return (
+            f"the shape of {self._decided[place]} depends on the values of input "
+            f"{self.inputs[place].name!r:.80}, which has more than {MAX_FOLDED} elements"
+        )
+
     def _record(self, recording: Trace, inputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
         arguments = [Value(TensorType.of(array), recording.root) for array in inputs]
         items: list[Value | Array] = list(arguments)
-        for place, user in self._decided.items():
-            if inputs[place].size > MAX_FOLDED:
-                raise UnsupportedError(
-                    f"the values of input {self.inputs[place].name!r:.80} decide the shape of "
-                    f"{user}, so it can have at most {MAX_FOLDED} elements"
-                )
+        for place in self.shaping:
+            if problem := self._oversized(place, inputs[place].shape):
+                raise UnsupportedError(problem)
             items[place] = inputs[place].copy()
         evaluator = Evaluator(self._weights, self._limits)
         named = {port.name: item for port, item in zip(self.inputs, items, strict=True)}

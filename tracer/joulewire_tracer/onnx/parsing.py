@@ -11,7 +11,7 @@ from onnx import AttributeProto
 import joulewire_tracer.onnx.operators  # noqa: F401
 from joulewire_protocol.codecs.message import over_limit
 from joulewire_protocol.errors import PayloadError
-from joulewire_protocol.tensors import DTYPE_NAMES, Array
+from joulewire_protocol.tensors import Array
 from joulewire_tracer.onnx.nodes import Node, Subgraph
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE, dtype_name
 from joulewire_tracer.onnx.registry import OPERATORS
@@ -250,7 +250,7 @@ class Parser:
             self._block(f"{name} is not supported {problem}", node.label)
         for attribute in _DTYPE_ATTRIBUTES:
             code = node.attributes.get(attribute)
-            if isinstance(code, int) and code and DTYPES_BY_CODE.get(code) not in DTYPE_NAMES:
+            if isinstance(code, int) and code and code not in DTYPES_BY_CODE:
                 self._block(f"the dtype {dtype_name(code)} is not supported", node.label)
 
 
@@ -279,4 +279,4 @@ def _serialised(node: Node, attributes: dict[str, AttributeProto]) -> bytes:
     for name, attribute in attributes.items():
         proto.attribute.append(attribute)
         proto.attribute[-1].name = name
-    return proto.SerializeToString()
+    return bytes(proto.SerializeToString())

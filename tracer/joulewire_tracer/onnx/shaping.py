@@ -1,4 +1,4 @@
-"""Finds the values that must be known before a graph can be made, by walking back from their uses."""
+"""Finds the values that must be known to make a graph, by walking back from their uses."""
 
 from collections.abc import Mapping
 from typing import TypeAlias

@@ -1,11 +1,13 @@
 """ONNX operators as NumPy functions. Importing this package fills the registry."""
 
 from joulewire_tracer.onnx.operators import (  # noqa: F401
+    convolutions,
     elementwise,
     indexing,
     microsoft,
     microsoft_attention,
     normalisation,
+    pools,
     products,
     quantisation,
     recurrent,
@@ -15,5 +17,4 @@ from joulewire_tracer.onnx.operators import (  # noqa: F401
     sequences,
     shapes,
     signals,
-    windows,
 )

@@ -185,8 +185,8 @@ def softplus(x: Tensor) -> Any:
 @operator("Gelu", folds=False)
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     wide = widened(x)
-    if approximate == "tanh":
-        gate = np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
+    if approximate == "tanh":  # as a sigmoid, since 1 + tanh cancels for negative inputs
+        gate = sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))
     else:
-        gate = unary("erf", wide * math.sqrt(0.5))
-    return (0.5 * wide * (1 + gate)).astype(x.dtype)
+        gate = 0.5 * (1 + unary("erf", wide * math.sqrt(0.5)))
+    return (wide * gate).astype(x.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from joulewire_tracer.onnx.operators.common import arange, plus
 from joulewire_tracer.onnx.operators.elementwise import gelu, sigmoid
 from joulewire_tracer.onnx.operators.normalisation import layer_normalization, rms_normalization
+from joulewire_tracer.onnx.operators.pools import global_average_pool
 from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.operators.quantisation import (
     dequantize_linear,
@@ -15,7 +16,6 @@ from joulewire_tracer.onnx.operators.quantisation import (
     matmul_integer,
     quantize_linear,
 )
-from joulewire_tracer.onnx.operators.windows import global_average_pool
 from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
 
 

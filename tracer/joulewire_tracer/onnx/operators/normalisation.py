@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from joulewire_tracer.onnx.operators.common import along, widened
-from joulewire_tracer.onnx.operators.windows import Axis, pooled
+from joulewire_tracer.onnx.operators.pools import pooled
+from joulewire_tracer.onnx.operators.windows import Axis
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE
 from joulewire_tracer.onnx.registry import Tensor, operator
 

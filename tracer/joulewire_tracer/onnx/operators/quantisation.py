@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from joulewire_tracer.onnx.operators.common import along, arange, widened
+from joulewire_tracer.onnx.operators.convolutions import conv
 from joulewire_tracer.onnx.operators.products import matmul
-from joulewire_tracer.onnx.operators.windows import AutoPad, Sizes, conv
+from joulewire_tracer.onnx.operators.windows import AutoPad, Sizes
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE
 from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
 

@@ -148,8 +148,10 @@ def gru(
             product = state @ r[way, start:end].T
             return product if b is None else product + b[way, 3 * size + start : 3 * size + end]
 
-        gates = f(_clipped(projected[:, : 2 * size] + recurrence(h, 0, 2 * size), clip))
-        update, reset = gates[:, :size], gates[:, size:]
+        update, reset = (
+            f(_clipped(projected[:, start:end] + recurrence(h, start, end), clip))
+            for start, end in ((0, size), (size, 2 * size))
+        )
         if linear_before_reset:
             past = reset * recurrence(h, 2 * size, 3 * size)
         else:
@@ -186,17 +188,17 @@ def lstm(
 
     def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
         (f, g, squash), (h, c) = functions, states
-        sums = (projected + h @ r[way].T).reshape(len(h), 4, size)
+        now, past = (each.reshape(len(h), 4, size) for each in (projected, h @ r[way].T))
 
         def gate(place: int, memory: Any) -> Any:
-            total = sums[:, place]
+            total = now[:, place] + past[:, place]
             if peepholes is not None:
                 total = total + peepholes[way].reshape(3, size)[place] * memory
             return f(_clipped(total, clip))
 
         admitted = gate(0, c)
         retained = 1 - admitted if input_forget else gate(2, c)
-        c = retained * c + admitted * g(_clipped(sums[:, 3], clip))
+        c = retained * c + admitted * g(_clipped(now[:, 3] + past[:, 3], clip))
         return [gate(1, c) * squash(c), c]
 
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)

@@ -1,6 +1,7 @@
 """Resize and Upsample: one axis at a time, with positions and weights worked out beforehand."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ _Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 ]  # fmt: skip
-_ROUNDINGS = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+_TIE = 1e-6  # onnxruntime's allowance, on positions in float32
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda places: np.ceil(places.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda places: np.floor(places.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -81,7 +83,7 @@ def _targets(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[list
         if not (scales > 0).all():
             raise ValueError("the scales must be positive")
         # In float32, as the scales are: 10 * 0.7 is meant to be 7.
-        return ints(np.floor(np.float32(old) * scales.astype(np.float32))), scales.tolist()
+        return ints(np.floor(np.multiply(old, scales, dtype=np.float32))), scales.tolist()
     if sizes is None or not sizes.size:
         raise ValueError("it has neither scales nor sizes")
     ratios = [new / size if size else 1.0 for new, size in zip(ints(sizes), old, strict=True)]

@@ -27,7 +27,7 @@ def _weighted(x: Any, images: Any, taps: list[list[_Tap]]) -> list[Any]:
         key = np.broadcast_arrays(images, *(places for places, _ in corner))
         indices = [lift(each, p.INDEX) for each in key]
         values = fresh(p.gather(lift(x), indices, [0, *range(2, x.ndim)]))
-        weight = prod(weight for _, weight in corner)
+        weight: Any = prod(weight for _, weight in corner)
         terms.append(np.where(weight[..., None] == 0, 0, values * weight[..., None]))
     return terms
 

@@ -22,6 +22,8 @@ def _joined(x: Any) -> Any:
 def _spectrum(signal: Any, length: int | None, axis: int, onesided: int) -> Any:
     if onesided and signal.dtype.kind == "c":
         raise ValueError("only a real signal has a one-sided transform")
+    # In float32 an empty bin would hold more noise than onnx's own cases allow.
+    signal = signal.astype(np.promote_types(signal.dtype, np.float64))
     return _parted((np.fft.rfft if onesided else np.fft.fft)(signal, length, axis))
 
 
@@ -44,7 +46,7 @@ def dft(
     )
     count = None if length is None else length.item()
     if not inverse:
-        return _spectrum(_joined(x), count, chosen, onesided)
+        return _spectrum(_joined(x), count, chosen, onesided).astype(x.dtype)
     if onesided:
         return np.fft.irfft(_joined(x), count, chosen)[..., None]
     return _parted(np.fft.ifft(_joined(x), count, chosen))
@@ -60,4 +62,6 @@ def stft(
         raise ValueError(f"a frame of {size} is longer than the signal")
     starts = arange((signal.shape[1] - size) // step.item() + 1) * step.item()
     frames = signal[:, fresh(lift(starts))[:, None] + arange(size)]
-    return _spectrum(frames if window is None else frames * window, None, -1, onesided)
+    return _spectrum(frames if window is None else frames * window, None, -1, onesided).astype(
+        x.dtype
+    )

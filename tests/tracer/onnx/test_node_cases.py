@@ -1,0 +1,53 @@
+"""The node tests that onnx generates: each passes on both executors, or is clearly refused."""
+
+import random
+
+import onnx
+import pytest
+
+from docs import generate_onnx
+from tests.support.onnx_cases import FAMILIES, cases_of, refusal_of
+
+PROMISED = [
+    "Attention", "BatchNormalization", "Conv", "ConvTranspose", "GRU", "Gather", "GatherElements",
+    "GatherND", "GlobalAveragePool", "GroupNormalization", "InstanceNormalization", "LSTM",
+    "LayerNormalization", "LpPool", "MaxPool", "RMSNormalization", "Resize", "ScatterElements",
+    "ScatterND", "TopK",
+]  # fmt: skip
+QUICK = [
+    "attention",
+    "convtranspose",
+    "gelu",
+    "gru",
+    "layernormalization",
+    "lstm",
+    "resize",
+    "topk",
+]
+
+
+@pytest.mark.parametrize("family", QUICK)
+def test_a_seeded_slice_passes(family):
+    first, *others = random.Random(0).sample(cases_of(family), 4)
+    assert refusal_of(first) is None
+    assert [refusal_of(case, ["reference"]) for case in others] == [None] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_case_gives_a_wrong_value_on_xla(family):
+    passed = {}
+    for case in cases_of(family):
+        refusal = refusal_of(case, ["xla"], passed)
+        assert refusal is None or "support" in refusal or "only tensors" in refusal
+
+
+@pytest.mark.slow
+def test_enough_cases_pass_on_the_reference_and_the_docs_say_which():
+    """A refusal comes before any executor is chosen, so the same ones pass on XLA."""
+    found = generate_onnx.refusals_by_operator()
+    assert sum(refusals.count(None) for refusals in found.values()) >= 1300
+    assert {name: set(found[name]) for name in PROMISED} == {name: {None} for name in PROMISED}
+    written = generate_onnx.PAGE.read_text()
+    if f"onnx {onnx.__version__} generates" in written:
+        assert generate_onnx.page(found) == written, "run python -m docs.generate_onnx"
