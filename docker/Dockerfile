@@ -1,4 +1,5 @@
 # EXTRA=cuda builds for NVIDIA GPUs: CUDA comes in JAX's wheels, and the driver from the host.
+# EXTRA=ray, or EXTRA="cuda ray", builds for a cluster.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -8,9 +9,9 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/joulewire UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 \
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir 'uv>=0.13,<0.14'
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
-RUN /opt/uv/bin/uv sync --frozen --no-dev --extra "${EXTRA}" --no-install-project
+RUN /opt/uv/bin/uv sync --frozen --no-dev $(printf ' --extra %s' ${EXTRA}) --no-install-project
 COPY . .
-RUN /opt/uv/bin/uv sync --frozen --no-dev --extra "${EXTRA}" --no-editable
+RUN /opt/uv/bin/uv sync --frozen --no-dev $(printf ' --extra %s' ${EXTRA}) --no-editable
 
 FROM ${BASE}
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp joulewire \

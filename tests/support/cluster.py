@@ -39,6 +39,8 @@ def run_isolated(command):
         (Path(home) / _BOOTSTRAP).write_text("provider: {type: local}\n")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "XDG_"))}
         environment |= _VARIABLES | {"HOME": home, "RAY_TMPDIR": home, "RAY_AUTH_MODE": "token"}
+        # Dozens of processes import Ray, and one that is slow to start is given up for dead.
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{home}/bytecode"}
         return subprocess.run([*unshare, *with_loopback, *command], env=environment).returncode
 
 

@@ -12,7 +12,7 @@ import joulewire as jw
 from tests.support.arrays import assert_identical
 from tests.support.cards import cards_of, fake_driver
 from tests.support.cluster import new_cluster
-from tests.support.servers import expect, serving, wait_until
+from tests.support.servers import endless, expect, serving, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 LARGE = np.arange(100_000.0)
@@ -81,6 +81,47 @@ def test_500_jobs_are_right_while_one_node_dies_and_another_joins(tmp_path):
     assert 1 <= len(retried) <= 2
     assert all(report.attempts == 2 and report.node != names[0] for report in retried)
     assert all(report.energy.joules > 0 for report in before + during + after)
+
+
+def test_a_job_moves_on_when_ray_alone_dies_on_its_node(tmp_path):
+    """The node's workers then end one by one, and an idle one must not get the second attempt."""
+
+    def busy_workers():
+        return [worker for worker in server.info()["workers"] if worker["busy"]]
+
+    with new_cluster() as cluster:
+        cluster.start()
+        nodes = [cluster.add_node(), cluster.add_node()]
+        with (
+            serving(tmp_path, workers=2, cluster=cluster) as server,
+            server.client() as client,
+            ThreadPoolExecutor() as pool,
+        ):
+            server.wait_for(workers=4)
+            names = [name_of(server, node) for node in nodes]
+            client.register("endless", jw.trace(endless, np.array(1.0)))
+            job = pool.submit(client.run, "endless", np.array(1.0), timeout=120)
+            (first,) = wait_until(busy_workers)
+            # Its neighbour is made the worker used last, which the scheduler prefers.
+            others = [w["pid"] for w in server.info()["workers"] if w["node"] != first["node"]]
+            (neighbour,) = {w["pid"] for w in server.info()["workers"]} - {first["pid"], *others}
+            for pid in (neighbour, *others):
+                os.kill(pid, signal.SIGSTOP)
+            brief = [pool.submit(client.run, "endless", np.array(-1.0)) for _ in range(3)]
+            server.wait_for(busy=4)
+            for count, pid in enumerate((*others, neighbour)):
+                os.kill(pid, signal.SIGCONT)
+                server.wait_for(busy=3 - count)
+            assert [each.result().value for each in brief] == [-1] * 3
+
+            raylet = nodes[names.index(first["node"])].all_processes["raylet"][0].process
+            raylet.kill()
+            raylet.wait()
+            (second,) = wait_until(lambda: [w for w in busy_workers() if w["pid"] != first["pid"]])
+            os.kill(second["pid"], signal.SIGKILL)
+            with pytest.raises(jw.WorkerLostError, match="second attempt"):
+                job.result()
+            assert second["node"] != first["node"]
 
 
 def test_the_server_outlasts_its_nodes_and_its_head(tmp_path):

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -40,10 +41,11 @@ class Bridge:
     async def follow_nodes(self) -> None:
         """Each answer from the head is also the heartbeat that the server listens for."""
         keepers: dict[str, asyncio.Task[None]] = {}
+        loop, own_thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)  # never behind a put
         while True:
             nodes = {
                 node["NodeID"]: node
-                for node in await asyncio.to_thread(ray.nodes)
+                for node in await loop.run_in_executor(own_thread, ray.nodes)
                 if node["Alive"] and any(map(node["Resources"].get, self._wanted))
             }
             for node_id in nodes.keys() - keepers.keys():

@@ -29,7 +29,10 @@ from joulewire_service.workers.profiles import run_profile
 from joulewire_service.workers.ray.actor import EngineActor
 from joulewire_service.workers.ray.parcels import Letter, Parcel, failure
 
-_PING_SECONDS = 1.0
+_PING_SECONDS = 0.5
+# When Ray stops on a node, its workers end up to a second apart. A job's loss is told only once
+# the idle ones would be known to have gone too, or its second attempt might be given to one.
+_LOSS_DELAY_SECONDS = 2.0
 _METERS_SECONDS = 5.0
 
 
@@ -65,6 +68,7 @@ class _Engine:
         self.id, self.gone, self._config = secrets.token_hex(8), asyncio.Event(), config
         self.progress: tuple[int, int, str] | None = None
         self.stopped_id: str | None = None  # of a profile that nobody waits for
+        self._asking = False
         variables = {
             name: environment.get(name, "")  # Ray can empty a variable, but not remove it
             for name in {*environment, *os.environ}
@@ -110,23 +114,30 @@ class _Engine:
         return dict(answer["result"])
 
     async def _ask(self, pending: Any) -> tuple[dict[str, Any], list[Parcel]]:
+        self._asking = True
         try:
             document, parcels = await pending
         except RayError as error:
+            if not self.gone.is_set():
+                await asyncio.sleep(_LOSS_DELAY_SECONDS)
             self.kill()
             cause = "died" if isinstance(error, RayActorError) else f"failed ({reason_of(error)})"
             raise WorkerLostError(f"the worker {cause}") from None
+        finally:
+            self._asking = False
         if "error" in (answer := from_json(document)):
             raise from_code(*answer["error"])
         return answer, parcels
 
     async def _watch(self) -> None:
         """An idle worker's death would otherwise cost the next job an attempt."""
-        with contextlib.suppress(RayError):
-            while not self.gone.is_set():
+        while not self.gone.is_set():
+            try:
                 await self.actor.ping.remote()
-                await asyncio.sleep(_PING_SECONDS)
-        self.kill()
+            except RayError:
+                if not self._asking:
+                    self.kill()
+            await asyncio.sleep(_PING_SECONDS)
 
 
 class NodeActor:
