@@ -14,6 +14,7 @@ from tests.support.onnx_cases import FAMILIES, cases_of, refusal_of
 PAGE = Path(__file__).with_name("onnx.md")
 MARKER = "<!-- docs/generate_onnx.py writes everything below this line. -->"
 _CAUSES = {  # a phrase of the refusal, and its name in the table
+    "ai.onnx.ml": "unsupported",
     "dtype": "dtype",
     "only tensors": "sequence or optional",
     "random": "random",

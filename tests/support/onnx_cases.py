@@ -14,7 +14,11 @@ from tests.support.execution import EXECUTORS, execute
 from tests.support.onnx_models import assert_close
 
 # Each generates one operator's cases when it is imported, which takes 10 s for them all.
-FAMILIES = sorted(module.name for module in pkgutil.iter_modules(generators.__path__))
+_PREFIX = f"{generators.__name__}."
+FAMILIES = sorted(
+    module.name.removeprefix(_PREFIX)
+    for module in pkgutil.walk_packages(generators.__path__, _PREFIX)
+)
 _CASES = {}
 
 
@@ -22,7 +26,7 @@ def cases_of(family):
     if family not in _CASES:
         start = len(generators._NodeTestCases)
         with warnings.catch_warnings(action="ignore"):
-            importlib.import_module(f"{generators.__name__}.{family}")
+            importlib.import_module(_PREFIX + family)
         _CASES[family] = generators._NodeTestCases[start:]
     return _CASES[family]
 

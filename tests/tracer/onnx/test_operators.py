@@ -233,6 +233,23 @@ case("Attention", 17, f(2, 3, 8), f(8, 24), f(24), None, f(2, 2, 2, 5, 4),
      unidirectional=1, outputs=2, **options)  # fmt: skip
 case("MultiHeadAttention", 17, f(2, 3, 8), f(2, 3, 8), f(2, 3, 8), None, None, None, f(2, 2, 5, 4),
      f(2, 2, 5, 4), unidirectional=1, outputs=3, **options)  # fmt: skip
+angles = f(12, 8), f(12, 8)
+case("RotaryEmbedding", 17, f(2, 3, 32), [4], *angles, domain=MS)
+case("RotaryEmbedding", 17, f(1, 2, 3, 16), [[0, 7, 2]], *angles, interleaved=1, domain=MS)
+case("RotaryEmbedding", 17, f(1, 3, 40), [[0, 7, 2]], *angles, rotary_embedding_dim=16, **options)
+options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, "domain": MS}
+for count, past, last in ((3, 0, [2, 2]), (1, 4, [4, 2]), (3, 4, [6])):
+    rows = len(last)
+    rest = (
+        f(rows, 2, past, 16),
+        f(rows, 2, past, 16),
+        np.int32(last),
+        np.int32(count + past),
+        *angles,
+    )
+    case("GroupQueryAttention", 17, *(f(rows, count, n) for n in (64, 32, 32)), *rest, **options)
+    case("GroupQueryAttention", 17, f(rows, count, 128), None, None, *rest, local_window_size=2,
+         softcap=3.0, rotary_interleaved=1, **options)  # fmt: skip
 
 
 @pytest.mark.parametrize(("node", "opset", "inputs"), CASES)

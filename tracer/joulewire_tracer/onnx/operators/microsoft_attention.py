@@ -5,11 +5,11 @@ from typing import Any, Literal
 import numpy as np
 
 from joulewire_protocol.errors import UnsupportedError
-from joulewire_tracer.onnx.operators.common import arange, diagonals, plus
+from joulewire_tracer.onnx.operators.common import arange, diagonals, padded, plus
 from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.operators.reductions import softmax
 from joulewire_tracer.onnx.operators.shapes import pieces
-from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
+from joulewire_tracer.onnx.registry import MICROSOFT, Known, Tensor, operator
 
 
 def _heads(x: Any, count: int) -> Any:
@@ -93,3 +93,85 @@ def multi_head_attention(
     if past_k is not None:
         k, v = np.concatenate([past_k, k], 2), np.concatenate([past_v, v], 2)
     return _attended(q, k, v, mask, score_bias, scale, unidirectional, mask_filter_value), k, v
+
+
+def _rotated(x: Any, positions: Any, cos: Any, sin: Any, interleaved: int) -> Any:
+    """Turns pairs of elements at the start of each head, by angles for `[batch, step]`."""
+    half = cos.shape[1]
+    cos, sin, turned = cos[positions][:, None], sin[positions][:, None], x[..., : 2 * half]
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else np.split(turned, 2, -1)
+    pairs = np.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+    return np.concatenate([pairs.reshape(turned.shape), x[..., 2 * half :]], -1)
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT, wide=True, folds=False)
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: Literal[0] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,  # twice the width of `cos`, if it is given
+    scale: float = 1.0,  # onnxruntime ignores it
+) -> Any:
+    heads = _heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
+    if rotary_embedding_dim:
+        cos, sin = (each[:, : rotary_embedding_dim // 2] for each in (cos, sin))
+    if positions.size == 1:
+        positions = positions.reshape(1, 1) + arange(heads.shape[2])
+    y = _rotated(heads, positions, cos, sin, interleaved)
+    return y if x.ndim == 4 else y.swapaxes(1, 2).reshape(x.shape)
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT, wide=True, folds=False)
+def group_query_attention(
+    q: Tensor,
+    k: Tensor = None,
+    v: Tensor = None,
+    past_k: Tensor = None,
+    past_v: Tensor = None,
+    last_places: Tensor = None,
+    total_length: Known = None,
+    cos: Tensor = None,
+    sin: Tensor = None,
+    *,
+    do_rotary: int = 0,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: Literal[0, -1] = 0,
+    softcap: float = 0.0,
+) -> Any:
+    counts = [num_heads, kv_num_heads, kv_num_heads]
+    if k is None:
+        q, k, v = pieces(_heads(q, sum(counts)), counts, 1)
+    q, k, v = map(_heads, (q, k, v), counts)
+    batch, _, count, size = q.shape
+    ends = last_places.reshape(batch, 1) + 1
+    starts = ends * 0 if count == total_length.item() else ends - count
+    places = starts + arange(count)
+    if do_rotary:
+        q, k = (_rotated(each, places, cos, sin, rotary_interleaved) for each in (q, k))
+    length = max(total_length.item(), 0 if past_k is None else past_k.shape[2])
+    keys = arange(length)
+
+    def present(past: Any, new: Any) -> Any:
+        past = new[:, :, :0] if past is None else past
+        kept = padded(past, [0, 0], [length - past.shape[2], 0])
+        cache = np.where((keys < starts)[:, None, :, None], kept, 0)
+        cache[arange(batch)[:, None], :, places] = new.swapaxes(1, 2)
+        return cache
+
+    k, v = present(past_k, k), present(past_v, v)
+    grouped = q.reshape(batch, kv_num_heads, num_heads // kv_num_heads, count, size)
+    scores = np.einsum("bhgqd,bhkd->bhgqk", grouped, k) * (scale or size**-0.5)
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    age = (places[:, :, None] - keys)[:, None, None]
+    visible = (age >= 0) & (age < (length if local_window_size < 0 else local_window_size))
+    weights = softmax(np.where(visible, scores, -np.inf), -1)
+    return np.einsum("bhgqk,bhkd->bqhgd", weights, v).reshape(batch, count, -1), k, v

@@ -92,6 +92,9 @@ def average_pool(
         )
     counts: Any = 1
     for place, axis in enumerate(axes, 2):
+        if not (axis.low or axis.high or axis.overhang):
+            counts = counts * axis.window
+            continue
         first, end = (-axis.low, axis.size + axis.high) if count_include_pad else (0, axis.size)
         inside = ((axis.places() >= first) & (axis.places() < end)).sum(1)
         counts = counts * fresh(lift(along(inside, place, x.ndim), x.dtype))

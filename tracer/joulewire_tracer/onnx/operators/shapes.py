@@ -145,7 +145,9 @@ def split_(
 ) -> Any:
     if split is not None and split.size:
         return tuple(pieces(x, ints(split), axis))
-    count, length = len(table(num_outputs or output_count)), x.shape[axis]
+    count, length = output_count, x.shape[axis]
+    if num_outputs not in (0, count):
+        raise UnsupportedError(f"num_outputs is {num_outputs}, but it has {count} outputs")
     each = -(-length // count) if num_outputs else length // count
     return tuple(pieces(x, [min(each, max(length - i * each, 0)) for i in range(count)], axis))
 
