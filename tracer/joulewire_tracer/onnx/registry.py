@@ -1,9 +1,10 @@
 """The table of operators. A function's signature says all that the importer knows about it.
 
 Positional parameters are the node's inputs, and their annotations say how each arrives. The rest
-are its attributes, and a `Literal` lists the values that are supported. An input that was once an
-attribute of the same name arrives as an array either way. `opset` and `output_count` are given to
-functions that ask for them.
+are its attributes, and a `Literal` lists the values that are supported; those that several
+operators share are `**attributes`, with a TypedDict. An input that was once an attribute of the
+same name arrives as an array either way. `opset` and `output_count` are given to functions that
+ask for them.
 """
 
 import inspect
@@ -26,7 +27,14 @@ class Operator:
 
     def __init__(self, function: Callable[..., Any], *, wide: bool, folds: bool) -> None:
         self.function, self.wide, self.folds = function, wide, folds
-        self.parameters = inspect.signature(function).parameters
+        self.parameters = dict(inspect.signature(function).parameters)
+        if shared := self.parameters.pop("attributes", None):
+            self.parameters |= {
+                name: shared.replace(
+                    name=name, kind=shared.KEYWORD_ONLY, default=None, annotation=hint
+                )
+                for name, hint in get_args(shared.annotation)[0].__annotations__.items()
+            }
         self.inputs = [each for each in self.parameters.values() if each.kind != each.KEYWORD_ONLY]
         self.variadic = any(each.kind == each.VAR_POSITIONAL for each in self.inputs)
 

@@ -1,16 +1,21 @@
 """Convolutions, and the operators that spread windows back over an image."""
 
 from math import prod
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from joulewire_protocol.graph import Convolution
 from joulewire_tracer.numpy.array import fresh, lift
 from joulewire_tracer.onnx.operators.common import along, ints, padded
-from joulewire_tracer.onnx.operators.windows import AutoPad, Axis, Sizes, declared, halves, sliding
+from joulewire_tracer.onnx.operators.windows import Axis, Sizes, Window, declared, halves, sliding
 from joulewire_tracer.onnx.registry import Known, Tensor, operator
 from joulewire_tracer.values import emit
+
+
+class Filter(Window, total=False):
+    group: int
+    kernel_shape: Sizes  # the weights' own shape says the same
 
 
 def _convolved(x: Any, w: Any, axes: list[Axis], groups: int) -> Any:
@@ -22,20 +27,8 @@ def _convolved(x: Any, w: Any, axes: list[Axis], groups: int) -> Any:
 
 
 @operator("Conv", folds=False)
-def conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
-) -> Any:
-    axes = sliding(declared(x.shape[2:], w.shape[2:], strides, dilations, pads), auto_pad)
-    y = _convolved(x, w, axes, group)
+def conv(x: Tensor, w: Tensor, bias: Tensor = None, **attributes: Unpack[Filter]) -> Any:
+    y = _convolved(x, w, sliding(x.shape[2:], w.shape[2:], attributes), attributes.get("group", 1))
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
@@ -66,17 +59,12 @@ def conv_transpose(
     w: Tensor,
     bias: Tensor = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
     output_padding: Sizes = None,
     output_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Filter],
 ) -> Any:
-    axes = declared(x.shape[2:], w.shape[2:], strides, dilations, pads)
-    y = _spread(x, w, axes, group)
+    axes, auto_pad = declared(x.shape[2:], w.shape[2:], attributes), attributes.get("auto_pad", "")
+    y = _spread(x, w, axes, attributes.get("group", 1))
     before, after = [], []
     for i, axis in enumerate(axes):
         whole = (axis.size - 1) * axis.stride + axis.reach + (output_padding or [0] * len(axes))[i]
@@ -95,16 +83,8 @@ def conv_transpose(
 
 
 @operator("Col2Im", folds=False)
-def col2im(
-    x: Tensor,
-    image_shape: Known,
-    block_shape: Known,
-    *,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
-) -> Any:
-    axes = sliding(declared(ints(image_shape), ints(block_shape), strides, dilations, pads), "")
+def col2im(x: Tensor, image_shape: Known, block_shape: Known, **attributes: Unpack[Window]) -> Any:
+    axes = sliding(ints(image_shape), ints(block_shape), attributes)
     rank, window = len(axes), [axis.window for axis in axes]
     key: list[Any] = []
     for i, axis in enumerate(axes):

@@ -1,7 +1,7 @@
 """Pools, with the indices of their maxima and the way back from them."""
 
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from joulewire_protocol.graph import ReduceWindow
 from joulewire_tracer.numpy.array import fresh, lift
 from joulewire_tracer.numpy.reductions import extreme
 from joulewire_tracer.onnx.operators.common import along, arange, ints, padded
-from joulewire_tracer.onnx.operators.windows import AutoPad, Axis, Sizes, declared, sliding
+from joulewire_tracer.onnx.operators.windows import Axis, Window, declared, sliding
 from joulewire_tracer.onnx.registry import Known, Tensor, operator
 from joulewire_tracer.values import emit
 
@@ -55,18 +55,13 @@ def _first_places(x: Any, peaks: Any, axes: list[Axis], column_major: int) -> An
 def max_pool(
     x: Tensor,
     *,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Sizes = None,
     kernel_shape: list[int],
-    pads: Sizes = None,
     storage_order: int = 0,
-    strides: Sizes = None,
     output_count: int,
+    **attributes: Unpack[Window],
 ) -> Any:
-    axes = sliding(
-        declared(x.shape[2:], kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
-    )
+    axes = sliding(x.shape[2:], kernel_shape, attributes, ceil_mode)
     peaks = pooled(x, axes, "maximum")
     return (peaks, _first_places(x, peaks, axes, storage_order)) if output_count > 1 else peaks
 
@@ -75,17 +70,12 @@ def max_pool(
 def average_pool(
     x: Tensor,
     *,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    dilations: Sizes = None,
     kernel_shape: list[int],
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Window],
 ) -> Any:
-    axes = sliding(
-        declared(x.shape[2:], kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
-    )
+    axes = sliding(x.shape[2:], kernel_shape, attributes, ceil_mode)
     if count_include_pad and any(axis.overhang and axis.dilation > 1 for axis in axes):
         raise UnsupportedError(
             "onnx and onnxruntime count a dilated window past the pads differently"
@@ -105,17 +95,12 @@ def average_pool(
 def lp_pool(
     x: Tensor,
     *,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Sizes = None,
     kernel_shape: list[int],
     p: int = 2,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Window],
 ) -> Any:
-    axes = sliding(
-        declared(x.shape[2:], kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
-    )
+    axes = sliding(x.shape[2:], kernel_shape, attributes, ceil_mode)
     return pooled(abs(x) ** p, axes, "add") ** (1 / p)
 
 
@@ -141,10 +126,9 @@ def max_unpool(
     output_shape: Known = None,
     *,
     kernel_shape: list[int],
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Window],
 ) -> Any:
-    axes = declared(x.shape[2:], kernel_shape, strides, None, pads)
+    axes = declared(x.shape[2:], kernel_shape, attributes)
     shape = [*x.shape[:2], *((a.size - 1) * a.stride + a.window - a.low - a.high for a in axes)]
     if output_shape is not None and ints(output_shape) != shape:
         raise UnsupportedError(

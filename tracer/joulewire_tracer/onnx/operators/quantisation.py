@@ -1,13 +1,12 @@
 """Conversions to and from scaled integers, and the products that are exact on them."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from joulewire_tracer.onnx.operators.common import along, arange, widened
-from joulewire_tracer.onnx.operators.convolutions import conv
+from joulewire_tracer.onnx.operators.convolutions import Filter, conv
 from joulewire_tracer.onnx.operators.products import matmul
-from joulewire_tracer.onnx.operators.windows import AutoPad, Sizes
 from joulewire_tracer.onnx.ports import DTYPES_BY_CODE
 from joulewire_tracer.onnx.registry import MICROSOFT, Tensor, operator
 
@@ -103,18 +102,9 @@ def conv_integer(
     w: Tensor,
     x_zero: Tensor = None,
     w_zero: Tensor = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Filter],
 ) -> Any:
-    x, w = _centred(x, x_zero, 1), _centred(w, w_zero, 0)
-    return conv(
-        x, w, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
-    )
+    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **attributes)
 
 
 @operator("QLinearConv", folds=False)
@@ -128,16 +118,9 @@ def qlinear_conv(
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Unpack[Filter],
 ) -> Any:
-    layout: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    sums = conv_integer(x, w, x_zero, w_zero, group=group, **layout)
+    sums = conv_integer(x, w, x_zero, w_zero, **attributes)
     sums = sums if bias is None else sums + along(bias, 1, x.ndim)
     scale = x_scale * _spread(w_scale, sums, 1) / y_scale
     return _saturated(sums.astype(np.float32) * scale, y_zero, y_zero.dtype)

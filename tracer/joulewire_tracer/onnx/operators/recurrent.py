@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from joulewire_tracer.onnx.operators.common import arange, plus
 from joulewire_tracer.onnx.operators.products import matmul
 from joulewire_tracer.onnx.registry import Tensor, operator
 
-_Direction = Literal["forward", "reverse", "bidirectional"]
 _Activation = Callable[[Any], Any]
 # Takes the direction's number, its activations, one step's projected input and the states.
 _Cell = Callable[[int, list[_Activation], Any, list[Any]], list[Any]]
@@ -34,8 +33,19 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
 }
 
 
-def _activations(names: list[str], alphas: Any, betas: Any) -> list[_Activation]:
-    unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
+class _Layer(TypedDict, total=False):
+    activation_alpha: list[float]
+    activation_beta: list[float]
+    activations: list[str]
+    clip: float
+    direction: Literal["forward", "reverse", "bidirectional"]
+    hidden_size: int  # the weights' own shape says the same
+    layout: Literal[0, 1]
+
+
+def _activations(names: list[str], layer: _Layer) -> list[_Activation]:
+    alphas, betas = layer.get("activation_alpha", []), layer.get("activation_beta", [])
+    unused = {"alpha": list(alphas), "beta": list(betas)}
     functions: list[_Activation] = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
@@ -62,11 +72,12 @@ def _unfolded(
     bias: Any,
     lengths: Any,
     initial: list[Any],
-    functions: list[_Activation],
-    direction: _Direction,
-    layout: int,
+    usual: list[str],
+    layer: _Layer,
 ) -> tuple[Any, ...]:
-    """Every step's output, and then each last state."""
+    """Every step's output, and then each last state. `usual` are the default activations."""
+    functions = _activations(layer.get("activations") or usual * len(w), layer)
+    direction, layout = layer.get("direction", "forward"), layer.get("layout", 0)
     if layout:
         x, *initial = (each if each is None else np.swapaxes(each, 0, 1) for each in (x, *initial))
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
@@ -103,22 +114,14 @@ def rnn(
     b: Tensor = None,
     lengths: Tensor = None,
     initial_h: Tensor = None,
-    *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[str] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int = 0,
-    layout: Literal[0, 1] = 0,
+    **attributes: Unpack[_Layer],
 ) -> Any:
+    clip = attributes.get("clip")
+
     def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
         return [functions[0](_clipped(projected + states[0] @ r[way].T, clip))]
 
-    chosen = _activations(activations or ["Tanh"] * len(w), activation_alpha, activation_beta)
-    return _unfolded(
-        cell, x, w, r.shape[2], _bias(b), lengths, [initial_h], chosen, direction, layout
-    )
+    return _unfolded(cell, x, w, r.shape[2], _bias(b), lengths, [initial_h], ["Tanh"], attributes)
 
 
 @operator("GRU", wide=True, folds=False)
@@ -130,15 +133,10 @@ def gru(
     lengths: Tensor = None,
     initial_h: Tensor = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[str] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int = 0,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
+    **attributes: Unpack[_Layer],
 ) -> Any:
+    clip = attributes.get("clip")
     size = r.shape[2]
 
     def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
@@ -158,10 +156,8 @@ def gru(
             past = recurrence(reset * h, 2 * size, 3 * size)
         return [(1 - update) * g(_clipped(projected[:, 2 * size :] + past, clip)) + update * h]
 
-    names = activations or ["Sigmoid", "Tanh"] * len(w)
-    chosen = _activations(names, activation_alpha, activation_beta)
     bias = None if b is None else b[:, : 3 * size]
-    return _unfolded(cell, x, w, size, bias, lengths, [initial_h], chosen, direction, layout)
+    return _unfolded(cell, x, w, size, bias, lengths, [initial_h], ["Sigmoid", "Tanh"], attributes)
 
 
 @operator("LSTM", wide=True, folds=False)
@@ -175,15 +171,10 @@ def lstm(
     initial_c: Tensor = None,
     peepholes: Tensor = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[str] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int = 0,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
+    **attributes: Unpack[_Layer],
 ) -> Any:
+    clip = attributes.get("clip")
     size = r.shape[2]
 
     def cell(way: int, functions: list[_Activation], projected: Any, states: list[Any]) -> Any:
@@ -201,7 +192,5 @@ def lstm(
         c = retained * c + admitted * g(_clipped(now[:, 3] + past[:, 3], clip))
         return [gate(1, c) * squash(c), c]
 
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
-    chosen = _activations(names, activation_alpha, activation_beta)
-    states = [initial_h, initial_c]
-    return _unfolded(cell, x, w, size, _bias(b), lengths, states, chosen, direction, layout)
+    states, usual = [initial_h, initial_c], ["Sigmoid", "Tanh", "Tanh"]
+    return _unfolded(cell, x, w, size, _bias(b), lengths, states, usual, attributes)

@@ -1,13 +1,19 @@
 """How a window slides over the last axes of `[batch, channels, *space]`."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
 from joulewire_tracer.onnx.operators.common import table
 
-AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = list[int] | None
+
+
+class Window(TypedDict, total=False):
+    auto_pad: Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+    dilations: Sizes
+    pads: Sizes
+    strides: Sizes
 
 
 class Axis(NamedTuple):
@@ -40,17 +46,12 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
     return low, total - low
 
 
-def declared(space: Any, window: Any, strides: Sizes, dilations: Sizes, pads: Sizes) -> list[Axis]:
+def declared(space: Any, window: Any, attributes: Window) -> list[Axis]:
     rank = len(space)
-    pads = pads or [0] * 2 * rank
-    columns = (
-        space,
-        window,
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads[:rank],
-        pads[rank:],
-    )
+    pads = attributes.get("pads") or [0] * 2 * rank
+    strides, dilations = attributes.get("strides"), attributes.get("dilations")
+    ones = [1] * rank
+    columns = (space, window, strides or ones, dilations or ones, pads[:rank], pads[rank:])
     if not rank or any(len(column) != rank for column in columns):
         raise ValueError(
             f"the window has {len(window)} axes, and the input {rank} after its channels"
@@ -58,9 +59,10 @@ def declared(space: Any, window: Any, strides: Sizes, dilations: Sizes, pads: Si
     return [Axis(*row) for row in zip(*columns, strict=True)]
 
 
-def sliding(axes: list[Axis], auto_pad: str, ceil_mode: int = 0) -> list[Axis]:
-    settled = []
-    for axis in axes:
+def sliding(space: Any, window: Any, attributes: Window, ceil_mode: int = 0) -> list[Axis]:
+    """The declared axes, with the padding that `auto_pad` and `ceil_mode` ask for."""
+    auto_pad, settled = attributes.get("auto_pad", ""), []
+    for axis in declared(space, window, attributes):
         if auto_pad.startswith("SAME"):
             covered = (-(-axis.size // axis.stride) - 1) * axis.stride + axis.reach
             low, high = halves(max(covered - axis.size, 0), auto_pad)
