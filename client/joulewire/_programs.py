@@ -9,7 +9,7 @@ import numpy as np
 from joulewire._files.reading import naming
 from joulewire_protocol.codecs import BY_SUFFIX, DEFAULT_LIMITS, bundle
 from joulewire_protocol.errors import UnsupportedError
-from joulewire_tracer.program import OnnxProgram, Program
+from joulewire_tracer.program import OnnxProgram, Program, program_in
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -23,7 +23,7 @@ def load(path: str | os.PathLike[str]) -> Program:
         if suffix == ".onnx":
             return OnnxProgram(np.frombuffer(onnx_importer().read_model(path), np.uint8))
         decode = BY_SUFFIX[".json"].decode if suffix == ".json" else bundle.decode
-        return Program.from_message(decode(path.read_bytes(), DEFAULT_LIMITS))
+        return program_in(decode(path.read_bytes(), DEFAULT_LIMITS))
 
 
 def onnx_importer() -> ModuleType:

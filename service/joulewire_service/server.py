@@ -17,7 +17,6 @@ import uvloop
 
 from joulewire_protocol.errors import RequestError
 from joulewire_service import logs, system
-from joulewire_service.api.app import create_app
 from joulewire_service.api.connection import connection_class
 from joulewire_service.jobs import Service
 from joulewire_service.settings import Settings
@@ -54,7 +53,32 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 async def _serve(settings: Settings, listener: socket.socket, private: bool) -> None:
+    if private:
+        task = asyncio.current_task()
+        threading.Thread(target=_cancel_on_end_of_input, args=[task], daemon=True).start()
     service = Service(settings)
+    # FastAPI is imported while the first worker imports JAX.
+    configuring = asyncio.create_task(asyncio.to_thread(_configure, service))
+    async with service.running():
+        config = await configuring
+        if settings.models:
+            from joulewire_service.inference.serving import serve_models  # it imports onnx
+
+            await serve_models(service, settings.models)
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        url = f"{'https' if config.ssl else 'http'}://{address}:{port}"
+        log.info("serving on %s, with API docs at %s/docs", url, url)
+        if private:
+            print(url, flush=True)
+        gc.freeze()
+        await _Server(config).serve([listener])
+
+
+def _configure(service: Service) -> uvicorn.Config:
+    from joulewire_service.api.app import create_app
+
+    settings = service.settings
     config = uvicorn.Config(
         create_app(service),
         http=connection_class(settings.max_header_bytes, settings.stall_seconds),
@@ -74,23 +98,7 @@ async def _serve(settings: Settings, listener: socket.socket, private: bool) -> 
         raise RequestError(
             f"--ssl-certfile and --ssl-keyfile must be a PEM pair: {error}"
         ) from None
-    server = _Server(config)
-    if private:
-        task = asyncio.current_task()
-        threading.Thread(target=_cancel_on_end_of_input, args=[task], daemon=True).start()
-    async with service.running():
-        if settings.models:
-            from joulewire_service.inference.serving import serve_models  # it imports onnx
-
-            await serve_models(service, settings.models)
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]" if ":" in host else host
-        url = f"{'https' if config.ssl else 'http'}://{address}:{port}"
-        log.info("serving on %s, with API docs at %s/docs", url, url)
-        if private:
-            print(url, flush=True)
-        gc.freeze()
-        await server.serve([listener])
+    return config
 
 
 def _cancel_on_end_of_input(task: asyncio.Task[None]) -> None:

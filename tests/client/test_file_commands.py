@@ -11,7 +11,7 @@ from joulewire._cli import files
 from joulewire._files import read, write
 from joulewire_protocol.errors import RequestError, UnsupportedError
 from joulewire_protocol.graph import Binary, Captured, Graph, Input
-from joulewire_tracer.program import Program
+from joulewire_tracer.program import TracedProgram
 from tests.support.arrays import assert_identical
 
 APP = typer.Typer()
@@ -121,7 +121,7 @@ def test_inspect_describes_a_program_which_convert_refuses():
         nodes=[Binary(op="add", inputs=(0, 1))],
         outputs=[2],
     )
-    Program(graph, [GRID], None).save("p.jwb")
+    TracedProgram(graph, [GRID], None).save("p.jwb")
     assert run("inspect p.jwb")[1].splitlines()[1:] == [
         f"  digest     {graph.digest()}",
         "  inputs     x: float32[2, 3]",

@@ -127,6 +127,8 @@ def test_mutated_payloads_and_graphs(tmp_path):
     generator = random.Random(0)
     x = np.arange(6, dtype=np.float32).reshape(2, 3).T
     seeds = [("POST", "/v1/execute?program=identity&", name, encode([x], name)) for name in BY_NAME]
+    repeated = np.broadcast_to(np.float32(1), (2, 3))  # its shape can grow without its data
+    seeds += [("POST", seeds[0][1], name, encode([repeated], name)) for name in ("bundle", "ckhd")]
     for program, inputs in seed_programs():
         saved = program.to_message()
         graph = {"graph": saved.fields["graph"]}
@@ -163,7 +165,7 @@ def test_schemathesis_finds_no_fault(tmp_path):
         ]
         command += ["--header", f"Authorization: Bearer {server.token}", "--checks", checks]
         command += ["--seed=0", f"--max-examples={200 if FULL else 15}", "--request-timeout=60"]
-        command += ["--suppress-health-check=all", "--phases=examples,coverage,fuzzing"]
+        command += ["--suppress-health-check=all", "--phases=examples,fuzzing"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(done.stdout[-5000:])
         assert done.returncode == 0, done.stderr

@@ -1,22 +1,16 @@
 import math
-import runpy
-from pathlib import Path
 
 import pytest
 
+from tests.support.examples import EXAMPLES, load_example
 from tests.support.verifying import verified
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("[a-z]*.py"))
-
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("path", EXAMPLES)]
 
 
 def call(path):
-    names = runpy.run_path(str(path))
-    return names[path.stem], *names["inputs"]()
+    kernel, inputs = load_example(path)
+    return kernel, *inputs()
 
 
 @pytest.mark.parametrize("precision", ["native", "float64", "float32", "bfloat16", "float16"])

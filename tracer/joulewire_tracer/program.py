@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,54 +19,43 @@ from joulewire_protocol.units import format_bytes
 from joulewire_tracer.signature import Signature
 
 
-class Program:
-    """A graph with its captured arrays and the structure of its arguments and results.
+class Program(ABC):
+    """A frozen program, from `jw.trace` or `jw.load`. Its only public member is `save`."""
 
-    `jw.trace` and `jw.load` make one. Its only public member is `save`.
-    """
-
-    def __init__(
-        self, graph: Graph, constants: Sequence[Array], signature: Signature | None
-    ) -> None:
-        self.graph = graph
-        self.constants = tuple(constants)
-        self.signature = signature
-        self.constant_digests = [captured.digest for captured in graph.constants]
-
-    @cached_property
-    def digest(self) -> str:
-        return self.graph.digest()
+    signature: Signature | None = None
+    constant_digests: Sequence[str] = ()
+    digest: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program to a `.jwb` file. A failed write leaves an earlier file whole."""
         with replacing(Path(path)) as file:
             file.writelines(bundle.encode(self.to_message()))
 
+    @abstractmethod
     def to_message(self, *, omit: Container[str] = ()) -> Message:
         """The program, less the constants whose digests the receiver already has."""
-        constants = {
-            captured.digest: array
-            for captured, array in zip(self.graph.constants, self.constants, strict=True)
-            if captured.digest not in omit
-        }
+
+
+class TracedProgram(Program):
+    """A graph with its captured arrays and the structure of its arguments and results."""
+
+    def __init__(
+        self, graph: Graph, constants: Sequence[Array], signature: Signature | None
+    ) -> None:
+        self.graph, self.constants, self.signature = graph, tuple(constants), signature
+        self.constant_digests = [captured.digest for captured in graph.constants]
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return self.graph.digest()
+
+    def to_message(self, *, omit: Container[str] = ()) -> Message:
+        pairs = zip(self.constant_digests, self.constants, strict=True)
+        constants = {digest: array for digest, array in pairs if digest not in omit}
         fields = {"graph": self.graph.document()}
         if self.signature is not None:
             fields["signature"] = self.signature.model_dump(mode="json")
         return Message(list(constants.values()), list(constants), fields)
-
-    @classmethod
-    def from_message(cls, message: Message) -> "Program":
-        if (model := carried_model(message)) is not None:
-            return OnnxProgram(model)
-        if "graph" not in message.fields:
-            raise PayloadError("it holds tensors, not a program; save one with Program.save")
-        graph = Graph.parse(message.fields["graph"])
-        constants = carried_constants(graph, message)
-        for index, captured in enumerate(graph.constants):
-            if captured.digest not in constants:
-                raise PayloadError(f"it lacks constant {index} ({captured.type})")
-        ordered = [constants[captured.digest] for captured in graph.constants]
-        return cls(graph, ordered, parse_signature(message.fields.get("signature")))
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self.graph.inputs))
@@ -77,18 +67,27 @@ class OnnxProgram(Program):
 
     def __init__(self, data: Array) -> None:
         self.data = data
-        self.signature = None
-        self.constant_digests = []
-
-    @cached_property
-    def digest(self) -> str:
-        return f"sha256:{hashlib.sha256(self.data.data).hexdigest()}"
+        self.digest = f"sha256:{hashlib.sha256(data.data).hexdigest()}"
 
     def to_message(self, *, omit: Container[str] = ()) -> Message:
         return model_message(self.data)
 
     def __repr__(self) -> str:
         return f"<Program, an ONNX model of {format_bytes(len(self.data))}, {self.digest[:19]}>"
+
+
+def program_in(message: Message) -> Program:
+    if (model := carried_model(message)) is not None:
+        return OnnxProgram(model)
+    if "graph" not in message.fields:
+        raise PayloadError("it holds tensors, not a program; save one with Program.save")
+    graph = Graph.parse(message.fields["graph"])
+    constants = carried_constants(graph, message)
+    for index, captured in enumerate(graph.constants):
+        if captured.digest not in constants:
+            raise PayloadError(f"it lacks constant {index} ({captured.type})")
+    ordered = [constants[captured.digest] for captured in graph.constants]
+    return TracedProgram(graph, ordered, parse_signature(message.fields.get("signature")))
 
 
 def model_message(data: Array) -> Message:

@@ -24,7 +24,7 @@ from joulewire_tracer.numpy.array import (
     ordered,
     require_live,
 )
-from joulewire_tracer.program import Program
+from joulewire_tracer.program import TracedProgram
 from joulewire_tracer.recording import ACTIVE, Trace, refuse, user_file
 from joulewire_tracer.signature import Placeholder, Signature, is_input
 from joulewire_tracer.standins import standing_in
@@ -151,7 +151,9 @@ def _definition(function: Any) -> str | None:
     return f"{name}:{code.co_firstlineno}" if code and name else None
 
 
-def _program(arguments: _Arguments, trees: list[Callable[[], Tree]], returned: Any) -> Program:
+def _program(
+    arguments: _Arguments, trees: list[Callable[[], Tree]], returned: Any
+) -> TracedProgram:
     written = arguments.written()
     outputs: list[Value] = []
     seen: dict[int, Tree] = {
@@ -191,7 +193,7 @@ def _program(arguments: _Arguments, trees: list[Callable[[], Tree]], returned: A
         result_count=len(outputs),
         written=tuple(written),
     )
-    return Program(graph, constants, signature)
+    return TracedProgram(graph, constants, signature)
 
 
 @functools.cache
@@ -217,7 +219,7 @@ def _explained(error: Exception, trace: Trace) -> Exception:
     return _also(builtin)(f"{place}{error} (check the call with plain NumPy on the same arguments)")
 
 
-def trace(fn: Callable[..., Any], *examples: Any) -> Program:
+def trace(fn: Callable[..., Any], *examples: Any) -> TracedProgram:
     """Turn a NumPy function into a `Program` for arguments like `examples`.
 
     Arrays are its inputs, with their dtypes and shapes fixed. Everything else that the function

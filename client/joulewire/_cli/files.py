@@ -22,7 +22,7 @@ from joulewire_protocol.comparison.tolerance import Advance
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Array, TensorType, kind_of
 from joulewire_protocol.units import format_bytes
-from joulewire_tracer.program import OnnxProgram, Program
+from joulewire_tracer.program import OnnxProgram, TracedProgram
 
 # Fewer elements than this are read before a progress bar could be.
 _PROGRESS_ELEMENTS = 2**24
@@ -103,6 +103,7 @@ def inspect(
             if isinstance(program, OnnxProgram):
                 summary, rows = "an ONNX model", _model_rows(program)
             else:
+                assert isinstance(program, TracedProgram)
                 summary, rows = "a program", _program_rows(program)
     else:
         summary, rows = _counted(len(opened.message.tensors), "tensor"), _tensor_rows(opened)
@@ -132,7 +133,7 @@ def _model_rows(program: OnnxProgram) -> Sequence[Sequence[str]]:
     ]
 
 
-def _program_rows(program: Program) -> Sequence[Sequence[str]]:
+def _program_rows(program: TracedProgram) -> Sequence[Sequence[str]]:
     graph = program.graph
     outputs = [f"{len(graph.outputs)}, whose types follow the inputs'"]
     if graph.closed:

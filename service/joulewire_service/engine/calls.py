@@ -32,7 +32,9 @@ class Call(NamedTuple):
 
     def on(self, executor: Executor) -> list[Any]:
         """The arguments as a plan takes them."""
-        given = [each.on(executor) if type(each) is Immutable else each for each in self.arguments]
+        given: list[Any] = [
+            each.on(executor) if type(each) is Immutable else each for each in self.arguments
+        ]
         for index, order in self.orders.items():
             given[index] = given[index].transpose(order)
         return given

@@ -6,13 +6,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
-from joulewire_tracer.onnx import Model, Port
 
 from joulewire_protocol.errors import UnsupportedError
 from joulewire_protocol.graph import Input
 from joulewire_protocol.tensors import DTYPE_NAMES, Array, TensorType
 from joulewire_service.engine.config import Config
 from joulewire_service.engine.programs import Immutable, Program, Specialised, code_key
+from joulewire_tracer.onnx import Model, Port
 
 _CACHED_SHAPES = 64
 
@@ -31,7 +31,8 @@ class ModelProgram(Program):
             raise UnsupportedError(f"the model cannot be run here: {'; '.join(model.blockers)}")
         self.node_count = model.node_count
         self._inputs = [
-            Input(name=port.name[:1000], dtype=DTYPE_NAMES.get(port.dtype)) for port in model.inputs
+            Input(name=port.name[:1000], dtype=_describe(port).get("dtype"))
+            for port in model.inputs
         ]
         self._graphs: LRUCache[object, Specialised] = LRUCache(_CACHED_SHAPES)
         # Every shape's graph shares these, on the device too.
@@ -70,5 +71,9 @@ class ModelProgram(Program):
 
 def _describe(port: Port) -> dict[str, Any]:
     shape = None if port.shape is None else list(port.shape)
-    known = {"name": port.name, "dtype": DTYPE_NAMES.get(port.dtype), "shape": shape}
+    known = {
+        "name": port.name,
+        "dtype": None if port.dtype is None else DTYPE_NAMES[port.dtype],
+        "shape": shape,
+    }
     return {key: value for key, value in known.items() if value is not None}

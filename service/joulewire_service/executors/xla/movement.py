@@ -12,7 +12,6 @@ from jax import Array, lax
 from joulewire_protocol import graph
 from joulewire_protocol.graph.primitive import without
 
-_LARGE_UPDATE = 1024  # elements
 _SCATTERS: dict[str, Any] = {
     "replace": lax.scatter,
     "add": lax.scatter_add,
@@ -44,8 +43,9 @@ def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> A
 def dynamic_update_slice(platform: str, operand: Array, update: Array, *starts: Any) -> Array:
     if update.size == 0 or update.shape == operand.shape:
         return update if update.size else operand
-    if platform == "cpu" and update.size >= _LARGE_UPDATE:
-        # Fused with the write, a stencil would first copy each slice of the operand that it reads.
+    if platform == "cpu" and update.size > 1:
+        # Fused with the write, the update can read an element that it has already overwritten;
+        # and a stencil would first copy each slice of the operand that it reads.
         update = lax.optimization_barrier(update)
     return lax.dynamic_update_slice(operand, update, starts, allow_negative_indices=False)
 
@@ -72,6 +72,8 @@ def scatter(
     # A CPU writes in order, so the last one wins by itself. Accelerators write all at once.
     if node.combine == "replace" and platform != "cpu" and len(places) > 1:
         places = jnp.where(_overwritten(places)[:, None], -1, places)
+    if platform == "cpu" and updates.size > 1:  # as in `dynamic_update_slice`
+        places, updates = lax.optimization_barrier((places, updates))
     numbers = lax.ScatterDimensionNumbers(*_layout(operand, node.dimensions, places[:, 0]))
     result: Array = _SCATTERS[node.combine](operand, places, updates, numbers, mode="drop")
     return result
