@@ -33,7 +33,7 @@ bench: $(READY)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml uv.lock $(UV)
-	$(UV) sync --frozen --inexact --python .tools/bin/python
+	$(UV) sync --frozen --inexact --compile-bytecode --python .tools/bin/python
 	touch $@
 
 $(UV):

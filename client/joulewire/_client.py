@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from typing import Any, Self, cast
 
 from joulewire._core import Core
-from joulewire._exchange import Steps, Value
+from joulewire._exchange import Request, Steps, Value
 from joulewire._mapping import AsyncResults, Results
 from joulewire._resident import ResidentTensor
 from joulewire._results import Result
 from joulewire._targets import Runnable
-from joulewire._wire import AsyncWire, BlockingWire, Endpoint, Request
 from joulewire_protocol.options import ExecutorChoice, Precision
 from joulewire_protocol.profiles import Profile
 from joulewire_tracer import Program
@@ -29,6 +28,8 @@ class Client:
     def __init__(
         self, url: str | None = None, *, token: str | None = None, codec: str = "bundle"
     ) -> None:
+        from joulewire._wire import BlockingWire, Endpoint  # httpx is slow to import
+
         endpoint = Endpoint(url, token)
         self.url, self.token = endpoint.url, endpoint.token
         self._core = Core(codec, self._drive)
@@ -151,6 +152,8 @@ class AsyncClient:
     def __init__(
         self, url: str | None = None, *, token: str | None = None, codec: str = "bundle"
     ) -> None:
+        from joulewire._wire import AsyncWire, Endpoint
+
         endpoint = Endpoint(url, token)
         self.url, self.token = endpoint.url, endpoint.token
         self._core = Core(codec, self._drive)

@@ -6,11 +6,10 @@ from typing import Any
 from urllib.parse import urlencode
 
 from joulewire import _resident
-from joulewire._exchange import Steps, exchange, exchange_json, foreign
+from joulewire._exchange import Pairs, Reply, Request, Steps, exchange, exchange_json, foreign
 from joulewire._resident import Drive, ResidentTensor
 from joulewire._results import Destinations, Result, plain_signature, value_without_writing
 from joulewire._targets import Runnable, Target, Targets
-from joulewire._wire import Pairs, Reply, Request
 from joulewire_protocol.codecs import (
     BY_MEDIA_TYPE,
     BY_NAME,

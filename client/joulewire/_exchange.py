@@ -2,11 +2,29 @@
 
 import json
 import random
-from collections.abc import Generator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from joulewire._wire import Reply, Request
+from joulewire_protocol.codecs import Chunks
 from joulewire_protocol.errors import BusyError, ConnectError, JoulewireError, from_code
+from joulewire_protocol.tensors import Array
+
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    headers: Pairs = ()
+    chunks: Chunks = []  # noqa: RUF012
+    timeout_seconds: float | None = None
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]  # look them up in lower case
+    body: Array
+
 
 Value = TypeVar("Value")
 # Yields a request to send or seconds to wait, and is sent the reply.

@@ -1,5 +1,6 @@
 """A private server, for as long as a `with` block lasts."""
 
+import importlib
 import os
 import secrets
 import subprocess
@@ -57,6 +58,7 @@ def local(
         assert server.stdin and server.stdout  # noqa: PT018
         url = ""
         try:
+            importlib.import_module("joulewire._wire")  # while the server starts
             url = server.stdout.readline().decode().strip()
             if url:
                 with _LocalClient(url, token=token) as client:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from joulewire._exchange import Steps, exchange, exchange_json
+from joulewire._exchange import Request, Steps, exchange, exchange_json
 from joulewire._results import model_signature
-from joulewire._wire import Request
 from joulewire_protocol.codecs import BY_NAME, bundle
 from joulewire_protocol.errors import InputError, ProgramNotFoundError
 from joulewire_protocol.graph import Input

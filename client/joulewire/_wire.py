@@ -2,39 +2,24 @@
 
 import os
 import urllib.request
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, cast
 
 import httpx
 import numpy as np
 
+from joulewire._exchange import Pairs, Reply, Request
 from joulewire._transport import UNCOPIED, DirectTransport
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import Chunks
 from joulewire_protocol.errors import ConnectError, RequestError
-from joulewire_protocol.tensors import Array
 
-Pairs: TypeAlias = tuple[tuple[str, str], ...]
 DEFAULT_URL = "http://127.0.0.1:8470"
 _CONNECT_SECONDS = 10.0
 _LATE_SECONDS = 60.0  # how far past a job's own deadline a silent server is still waited for
 _IDLE_BUFFER_BYTES = 2**30
 _STOCK_SLICE_BYTES = 256 * 1024  # httpcore copies the unsent rest of a slice on every write
-
-
-class Request(NamedTuple):
-    method: str
-    target: str
-    headers: Pairs = ()
-    chunks: Chunks = []  # noqa: RUF012
-    timeout_seconds: float | None = None
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: Mapping[str, str]  # look them up in lower case
-    body: Array
 
 
 class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):

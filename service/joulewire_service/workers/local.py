@@ -16,7 +16,7 @@ from joulewire_protocol.profiles import Profile
 from joulewire_service.energy import Ledger, Ticket
 from joulewire_service.engine.config import Config
 from joulewire_service.memory import Buffer, Memory
-from joulewire_service.usage import Device, Usage
+from joulewire_service.usage import CPU, Device, Usage
 from joulewire_service.workers import Job, Outcome
 from joulewire_service.workers.frames import PREFIX, frame
 from joulewire_service.workers.profiles import OnProgress, run_profile
@@ -83,7 +83,9 @@ class LocalWorker(asyncio.Protocol):
         spare = [self._memory.allocate(self._last_asked[1])] if like_last else []
         self._job, self._reply = job, asyncio.get_running_loop().create_future()
         self._settled.clear()
-        self._ticket = self.ledger.begin(self.device) if job.task["kind"] == "run" else None
+        if job.task["kind"] == "run":
+            on_host = job.task["options"]["executor"] == "reference"
+            self._ticket = self.ledger.begin(CPU if on_host else self.device)
         self._send({"task": job.task}, [job.body, *spare])
         return await self._reply
 
