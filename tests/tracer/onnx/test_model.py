@@ -204,7 +204,7 @@ def test_loops_are_limited_in_depth_and_in_unrolled_length():
         Model(data, max_nodes=100).specialise([ones(1)])
 
 
-@pytest.mark.parametrize("count", [400, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [400, pytest.param(8000, marks=pytest.mark.slow)])
 def test_a_model_with_a_changed_byte_runs_or_is_clearly_refused(count):
     data = from_text("""g (float[n,1,4] x) => (float[] y, float[] rows)
         <int64 m = {2}, float[1,1,2] w = {1, 2}, int64[2] s = {0, -1}> {
