@@ -21,6 +21,7 @@ from joulewire_protocol.codecs import (
 )
 from joulewire_protocol.codecs.numbers import narrow
 from joulewire_protocol.errors import (
+    ComputationError,
     InputError,
     ProgramNotFoundError,
     RequestError,
@@ -106,6 +107,8 @@ class Core:
         out: Any = None,
     ) -> Steps[tuple[Target, Reply]]:
         program = frozen(program, inputs)
+        if isinstance(options, RunOptions) and options.verify:
+            self.targets.drop_twin(program)
         attempts = 0
         while True:
             attempts += 1
@@ -113,9 +116,12 @@ class Core:
             target = yield from self.targets.resolve(program)
             try:
                 return target, (yield from exchange(self._ask(route, target, inputs, options, out)))
+            except ComputationError:
+                if attempts >= _ATTEMPTS or not self.targets.drop_twin(program):
+                    raise
             except (ProgramNotFoundError, InputError) as error:
                 stale = hinted or isinstance(error, ProgramNotFoundError)
-                if not stale or attempts == _ATTEMPTS:
+                if not stale or attempts >= _ATTEMPTS:
                     raise
                 self.targets.forget(program)
 

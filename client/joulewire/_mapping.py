@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Self, get_args
@@ -17,8 +17,11 @@ from joulewire._targets import Runnable
 from joulewire_protocol.errors import RequestError
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.reports import Method
+from joulewire_protocol.tensors import as_tensor
 from joulewire_protocol.units import format_joules
+from joulewire_tracer.signature import Placeholder, is_input
 
+_END = object()
 _WEAKEST_LAST = get_args(Method)
 
 
@@ -59,16 +62,37 @@ class _Mapping:
         """Enough to keep every worker busy while the next job travels."""
         return self._in_flight or max(2 * len((yield from self._core.info())["workers"]), 4)
 
-    def _prepare(self, item: Any) -> Steps[Steps[Result]]:
-        """What must happen before the next item is drawn; it gives the steps that remain."""
+    def _prepare(self, item: Any) -> Steps[tuple[Steps[Result], bool]]:
+        """What must happen before the next item is drawn.
+
+        It gives the steps that remain, and whether those too must end first: a program that writes
+        into its arguments runs alone, since the next item may hold the same arrays.
+        """
         arguments = item if type(item) is tuple else (item,)
         program = frozen(self._program, arguments)
         signature = (yield from self._core.targets.resolve(program)).signature
-        if not isinstance(self._inputs, Sequence | np.ndarray) and not (
-            signature and signature.written
-        ):
+        writes = bool(signature and signature.written)
+        if not (writes or isinstance(self._inputs, Sequence | np.ndarray)):
             arguments = _snapshot(arguments)  # a generator may refill the array that it yielded
-        return self._core.run(program, arguments, None, **self._options)
+        return self._core.run(program, arguments, None, **self._options), writes
+
+    def _launch(
+        self,
+        items: Iterator[Any],
+        window: int,
+        pending: deque[Any],
+        start: Callable[[Steps[Result]], Any],
+    ) -> Steps[int | None]:
+        """Start the next item's run. Gives how many may stay pending, or None after the last."""
+        try:
+            if (item := next(items, _END)) is _END:
+                return None
+            steps, alone = yield from self._prepare(item)
+        except Exception as error:
+            pending.append(start(_failing(error)))  # so that it is raised in its turn
+            return None
+        pending.append(start(steps))
+        return 0 if alone else window - 1
 
     def _count(self, result: Result, advance: Callable[[], None]) -> Result:
         energy = result.report.energy
@@ -110,14 +134,18 @@ class Results(_Mapping):
         window = self._drive(self._window())
         pending: deque[Future[Result]] = deque()
         pool = ThreadPoolExecutor(window, "joulewire-map")
+
+        def start(steps: Steps[Result]) -> Future[Result]:
+            return pool.submit(self._drive, steps)
+
         try:
             with self._following() as advance:
-                for item in self._inputs:
-                    pending.append(pool.submit(self._drive, self._drive(self._prepare(item))))
-                    if len(pending) == window:
+                items = iter(self._inputs)
+                room: int | None = 0
+                while room is not None:
+                    room = self._drive(self._launch(items, window, pending, start))
+                    while len(pending) > (room or 0):
                         yield self._count(pending.popleft().result(), advance)
-                while pending:
-                    yield self._count(pending.popleft().result(), advance)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -130,22 +158,29 @@ class AsyncResults(_Mapping):
         pending: deque[asyncio.Task[Result]] = deque()
         try:
             with self._following() as advance:
-                for item in self._inputs:
-                    steps = await self._drive(self._prepare(item))
-                    pending.append(asyncio.create_task(self._drive(steps)))
-                    if len(pending) == window:
+                items = iter(self._inputs)
+                room: int | None = 0
+                while room is not None:
+                    room = await self._drive(self._launch(items, window, pending, self._start))
+                    while len(pending) > (room or 0):
                         yield self._count(await pending.popleft(), advance)
-                while pending:
-                    yield self._count(await pending.popleft(), advance)
         finally:
             for task in pending:
                 task.cancel()
 
+    def _start(self, steps: Steps[Result]) -> asyncio.Task[Result]:
+        return asyncio.create_task(self._drive(steps))
+
+
+def _failing(error: Exception) -> Steps[Result]:
+    yield from ()
+    raise error
+
 
 def _snapshot(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy("K")
-    if isinstance(value, dict):
+    if is_input(value) and not isinstance(value, Placeholder):
+        return as_tensor(value).copy("K")
+    if isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(map(_snapshot, value))

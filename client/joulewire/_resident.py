@@ -44,7 +44,7 @@ class ResidentTensor(Placeholder):
 
 
 def route_of(tensor_id: str) -> str:
-    return f"/v1/tensors/{quote(tensor_id, safe='')}"
+    return f"/v1/tensors/{quote(str(tensor_id), safe='')}"
 
 
 def download(tensor_id: str) -> Steps[Array]:

@@ -11,6 +11,7 @@ from joulewire_protocol.errors import InputError
 from joulewire_protocol.reports import Report
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_tracer import Signature
+from joulewire_tracer.naming import output_of
 from joulewire_tracer.structure import Branch, Fixed, Leaf, Tree, branch, build, container_kind
 
 
@@ -38,7 +39,7 @@ def model_signature(outputs: Sequence[dict[str, Any]]) -> Signature:
 
 
 def value_without_writing(signature: Signature, outputs: Sequence[Any]) -> Any:
-    return build(signature.result, lambda leaf: outputs[_output_of(leaf, signature)])
+    return build(signature.result, lambda leaf: outputs[output_of(leaf, signature)])
 
 
 class Destinations:
@@ -68,7 +69,7 @@ class Destinations:
         if isinstance(tree, Leaf):
             if not (isinstance(out, np.ndarray) and out.flags.writeable):
                 raise InputError(f"{label} must be a writable NumPy array")
-            self._pairs.append((_output_of(tree, self._signature), out, label))
+            self._pairs.append((output_of(tree, self._signature), out, label))
             return
         keys = tree.key_values() if tree.kind == "dict" else range(len(tree.items))
         kind = container_kind(out)
@@ -77,9 +78,3 @@ class Destinations:
             raise InputError(f"{label} must be like the result: a {tree.kind} of {list(keys)}")
         for key, item in zip(keys, tree.items, strict=True):
             self._pair(item, out[key], f"{label}[{key!r}]")
-
-
-def _output_of(leaf: Leaf, signature: Signature) -> int:
-    if leaf.kind == "argument":
-        return signature.result_count + signature.written.index(leaf.index)
-    return leaf.index

@@ -29,6 +29,7 @@ class Target(NamedTuple):
     outputs: tuple[TensorType, ...] | None  # unless they depend on the inputs
     output_dtypes: tuple[Dtype, ...] | None
     model: str | None  # an ONNX model's signature, as text
+    lines: int | None = None  # of the `Program` that was sent under this digest
 
     def flatten(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         """The program's inputs, in order."""
@@ -58,6 +59,15 @@ class Targets:
     def forget(self, program: Program | str) -> None:
         self._known.pop(_name_of(program), None)
 
+    def drop_twin(self, program: Program | str) -> bool:
+        """Forget the graph if it was sent from other lines, which messages would then quote."""
+        known = self._known.get(_name_of(program))
+        if isinstance(program, str) or known is None or known.lines in (None, program.lines()):
+            return False
+        self.forget(program)
+        self._constants.difference_update(program.constant_digests)
+        return True
+
     def resolve(self, program: Program | str) -> Steps[Target]:
         """Describe a named program, or see to it that the server has a `Program`."""
         target = self._known.get(_name_of(program))
@@ -72,6 +82,7 @@ class Targets:
                 self._constants.clear()
                 target = yield from self.upload(program.digest, program)
             self._constants.update(program.constant_digests)
+            self._known[target.name] = target._replace(lines=program.lines())
         # Functions with one graph may still differ in how their arguments are structured.
         signature = target.signature if target.model else program.signature
         return target._replace(etag=None, signature=signature)
@@ -117,8 +128,8 @@ def _target_of(description: dict[str, Any]) -> Target:
 
 
 def _name_of(program: Program | str) -> str:
-    return program if isinstance(program, str) else program.digest
+    return program.digest if isinstance(program, Program) else program
 
 
 def route_of(name: str) -> str:
-    return f"/v1/programs/{name if re.fullmatch(DIGEST_PATTERN, name) else check_name(name)}"
+    return f"/v1/programs/{name if re.fullmatch(DIGEST_PATTERN, str(name)) else check_name(name)}"

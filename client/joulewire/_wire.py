@@ -84,7 +84,7 @@ class Endpoint:
 
     def build(self, request: Request, *, sliced: bool) -> httpx.Request:
         size = sum(map(len, request.chunks))
-        patience = request.timeout_seconds and request.timeout_seconds + _LATE_SECONDS
+        patience = request.timeout_seconds and min(request.timeout_seconds, 1e6) + _LATE_SECONDS
         timeout = {"connect": _CONNECT_SECONDS, "read": patience, "write": patience, "pool": None}
         return httpx.Request(
             request.method,
@@ -147,6 +147,8 @@ class AsyncWire:
         self._carrier = httpx.AsyncClient()
 
     async def send(self, request: Request) -> Reply:
+        if self._carrier.is_closed:
+            raise RequestError("this client has been closed; make another")
         try:
             try:
                 return await self._send(request)

@@ -17,7 +17,7 @@ NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 
 
 def check_name(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name):
+    if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
         raise RequestError(
             f"{name!r:.150} is not a program name: use up to 128 letters, digits, '.', '_' and "
             "'-', starting with a letter or digit"

@@ -1,5 +1,6 @@
 """What the server does for a request, apart from HTTP: runs, uploads and profiles."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -184,7 +185,8 @@ class Service:
         elif lacks:
             raise PayloadError(f"the graph needs a constant: add a tensor named {lacks[0]}")
         else:
-            await self.programs.register(name, program)
+            # A client that leaves must not part the disk from what is served.
+            await asyncio.shield(self.programs.register(name, program))
         return program.description
 
     async def profile(self, order: Order, program: Chosen, options: ProfileOptions) -> Profile:

@@ -26,6 +26,9 @@ class _Waiter(NamedTuple):
     granted: asyncio.Future[Worker]
     uses: tuple[str | None, ...]
     exclusive: bool
+    # For an exclusive one, the workers that are still on the job they had when it came. Until
+    # there are none, others may go first, so that it does not make them wait for a long job.
+    behind: set[Worker]
 
 
 class Scheduler:
@@ -133,7 +136,8 @@ class Scheduler:
             raise BusyError(self.outage)
         if not (self._waiters or exclusive) and (worker := self._take(uses, exclusive)):
             return worker
-        waiter = _Waiter(asyncio.get_running_loop().create_future(), uses, exclusive)
+        behind = set(self.workers) - set(self._idle) if exclusive else set()
+        waiter = _Waiter(asyncio.get_running_loop().create_future(), uses, exclusive, behind)
         (self._waiters.appendleft if urgent else self._waiters.append)(waiter)
         self._dispatch()
         try:
@@ -149,13 +153,19 @@ class Scheduler:
             raise
 
     def _dispatch(self) -> None:
-        while self._waiters:
-            granted, uses, exclusive = self._waiters[0]
+        position = 0
+        while position < len(self._waiters):
+            granted, uses, exclusive, behind = self._waiters[position]
+            behind -= {worker for worker in behind if worker in self._idle or not worker.alive}
             if not granted.cancelled():
-                if (worker := self._take(uses, exclusive)) is None:
+                if (worker := self._take(uses, exclusive)) is not None:
+                    granted.set_result(worker)
+                elif behind:
+                    position += 1
+                    continue
+                else:
                     return
-                granted.set_result(worker)
-            self._waiters.popleft()
+            del self._waiters[position]
 
     def _take(self, uses: tuple[str | None, ...], exclusive: bool) -> Worker | None:
         """Of the free workers that hold the most of what the job uses, the one used last."""

@@ -23,6 +23,7 @@ def clear(a): a[0] = 0
 def branch(a):
     return a if a.sum() > 0 else -a
 def broken(a): return a + undefined
+def affine(a, scale=2, shift=0): return a * scale + shift
 """
 
 
@@ -83,6 +84,9 @@ def test_tensors_named_like_parameters_go_to_them(command):
     np.savez("pair.npz", b=B, a=A)
     command("run kernels.py:difference pair.npz -o out.npy")
     assert_identical(np.load("out.npy"), A - B)
+    np.savez("skipping.npz", shift=B, a=A)
+    command("run kernels.py:affine skipping.npz -o out.npy")
+    assert_identical(np.load("out.npy"), A * 2 + B)
 
 
 def test_outputs_are_named_after_the_result(command):

@@ -342,3 +342,40 @@ def test_async_map(server):
             return [result.value[1, 2] async for result in results], results.count
 
     assert asyncio.run(main()) == (list(range(0, 50, 5)), 10)
+
+
+def test_map_gives_what_a_loop_would(client):
+    def accumulate(total, x):
+        total += x
+        return total.sum()
+
+    total = np.zeros(3)
+    sums = [result.value for result in client.map(accumulate, [(total, np.ones(3))] * 8)]
+    assert sums == list(range(3, 27, 3))
+
+    class Foreign:
+        def __array__(self, dtype=None, copy=None):
+            return total
+
+    def refilled():
+        for step in range(8):
+            total[:] = step
+            yield Foreign()
+
+    assert [result.value for result in client.map(np.sum, refilled())] == list(range(0, 24, 3))
+    results = client.map(lambda x: x @ np.ones(3), [total, total, np.ones(4)])
+    assert [next(results).value, next(results).value] == [21, 21]
+    with pytest.raises(jw.TraceError):
+        next(results)
+
+
+def test_an_error_names_the_line_of_the_function_that_was_run(client):
+    twins = [
+        lambda a, i: (a + LARGE[0, :3])[i],
+        lambda a, i: (a + LARGE[0, :3])[i],
+    ]
+    for twin in twins:
+        with pytest.raises(
+            jw.ComputationError, match=f"test_run.py:{twin.__code__.co_firstlineno}"
+        ):
+            client.run(twin, np.ones(3), np.array(9))

@@ -3,9 +3,11 @@
 import asyncio
 import http.client
 import socket
+import ssl
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -14,6 +16,7 @@ import pytest
 import trustme
 
 import joulewire as jw
+from joulewire_protocol import encode
 from tests.support.arrays import assert_identical
 from tests.support.servers import serving
 
@@ -118,6 +121,25 @@ def test_https(tmp_path, monkeypatch):
             for _ in range(2):
                 assert_identical(client.run(lambda x: x + 1, large).value, large + 1)
         assert_identical(run_async(server.url, server.token, "identity", X).value, X)
+
+
+def test_a_slow_reader_gets_a_whole_reply_over_https(tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "pair"
+    )
+    authority.configure_trust(context := ssl.create_default_context())
+    body = encode([np.broadcast_to(np.float32(1), 2**23)], "ckhd")
+    with serving(tmp_path, f"--ssl-certfile={tmp_path / 'pair'}", "--stall-seconds=2") as server:
+        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
+        kind = {"content-type": "application/vnd.joulewire.ckhd"}
+        connection.request("POST", "/v1/execute?program=identity", body, server.headers | kind)
+        reply, size = connection.getresponse(), 0
+        while piece := reply.read(2**20):
+            size += len(piece)
+            time.sleep(0.2)
+        connection.close()
+    assert size > 2**25
 
 
 def test_the_environment_names_the_server(server, monkeypatch):

@@ -115,7 +115,9 @@ def test_one_long_job_does_not_hold_up_short_ones(server, client):
     client.register("endless", jw.trace(endless, ONE))
     with start_call(server, "/v1/execute?program=endless&timeout=3") as long:
         server.wait_for(busy=1)
-        assert client.run("matmul", LARGE, LARGE, executor="reference").value == LARGE @ LARGE
+        with start_call(server, "/v1/profile?program=identity"):  # nor does one that waits for it
+            server.wait_for(queued=1)
+            assert client.run("matmul", LARGE, LARGE, executor="reference").value == LARGE @ LARGE
         assert sum(worker["busy"] for worker in client.info()["workers"]) == 1
         assert long.recv(12) == b"HTTP/1.1 504"
     server.wait_for(workers=2)

@@ -128,3 +128,11 @@ def test_dot_general():
         dot_general(lhs, rhs, lhs_contracting_dims=[0], rhs_contracting_dims=[0])
     with pytest.raises(InputError, match=r"float64\[2, 3, 5\]"):
         dot_general(lhs, rhs, **dims, out=out)
+
+
+def test_a_small_loop_that_shifts_a_reused_value_compiles():
+    def step(carry, _):
+        squares = carry * carry + 1
+        return np.concatenate([squares[1:], squares[:1]]) * squares, None
+
+    check(lambda x: scan(step, x, length=3)[0], np.arange(4.0), executors=["xla"])

@@ -6,13 +6,19 @@ from joulewire_tracer.signature import Signature
 from joulewire_tracer.structure import Branch, Leaf, Tree
 
 
-def output_names(signature: Signature) -> list[str | None]:
-    """For each output of the graph, the keys and fields that lead to it, if there are any."""
-    names: list[str | None] = [None] * signature.output_count
+def output_names(signature: Signature) -> list[list[str]]:
+    """For each output of the graph, the paths of keys and fields by which the result holds it."""
+    names: list[list[str]] = [[] for _ in range(signature.output_count)]
     for path, leaf in _paths(signature.result, ()):
-        if leaf.kind != "argument" and any(isinstance(step, str) for step in path):
-            names[leaf.index] = names[leaf.index] or ".".join(map(str, path))
+        if any(isinstance(step, str) for step in path):
+            names[output_of(leaf, signature)].append(".".join(map(str, path)))
     return names
+
+
+def output_of(leaf: Leaf, signature: Signature) -> int:
+    if leaf.kind == "argument":
+        return signature.result_count + signature.written.index(leaf.index)
+    return leaf.index
 
 
 def _paths(tree: Tree, path: tuple[int | str, ...]) -> Iterator[tuple[tuple[int | str, ...], Leaf]]:

@@ -199,7 +199,11 @@ def _program(
 @functools.cache
 def _also(builtin: type[Exception]) -> type[TraceError]:
     """A TraceError that handlers of NumPy's own exception catch too."""
-    return type("TraceError", (TraceError, builtin), {"__module__": TraceError.__module__})
+    members = {
+        "__module__": TraceError.__module__,
+        "__reduce__": lambda error: (TraceError, error.args),  # for a user's process pool
+    }
+    return type("TraceError", (TraceError, builtin), members)
 
 
 def _explained(error: Exception, trace: Trace) -> Exception:

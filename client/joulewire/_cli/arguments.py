@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -70,13 +71,24 @@ def for_function(function: Callable[..., Any], values: Sequence[Value]) -> tuple
         parameters = inspect.signature(function)
     except ValueError:  # a ufunc has none
         return tuple(value for _, value in values)
+    listed = parameters.parameters.values()
+    positional = [each for each in listed if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = [each.name for each in positional]
+    for each in listed:
+        if each.kind == each.KEYWORD_ONLY and each.name in (name for name, _ in values):
+            raise InputError(f"{each.name} is a keyword-only parameter, so it cannot be an input")
+    places = _by_name(values, names)
     try:
         parameters.bind(*values)
+        for index in set(range(max(places, default=0))) - places.keys():
+            if (default := positional[index].default) is inspect.Parameter.empty:
+                raise TypeError(f"missing a required argument: {names[index]!r}")
+            places[index] = default
     except TypeError as error:
         raise InputError(
             f"the function takes {parameters}, but got {len(values)} inputs: {error}"
         ) from None
-    return tuple(_by_name(values, list(parameters.parameters)[: len(values)]))
+    return tuple(places[index] for index in sorted(places))
 
 
 def for_program(target: Target, values: Sequence[Value]) -> tuple[Any, ...]:
@@ -86,40 +98,38 @@ def for_program(target: Target, values: Sequence[Value]) -> tuple[Any, ...]:
         return (dict(zip((each.name for each in inputs), _typed(values, inputs), strict=True)),)
     trees = signature.arguments if signature else ()
     if len(values) == len(trees) > len(inputs) and all(isinstance(t, Leaf | Fixed) for t in trees):
-        pairs = list(zip(trees, values, strict=True))
-        arrays = iter(_typed([value for tree, value in pairs if isinstance(tree, Leaf)], inputs))
-        return tuple(
-            next(arrays) if isinstance(tree, Leaf) else given for tree, (_, given) in pairs
-        )
+        declared = iter(inputs)
+        slots = [next(declared) if isinstance(tree, Leaf) else None for tree in trees]
+        return tuple(_typed(values, slots))
     if signature is None:
         return tuple(_typed(values, inputs or [Input()] * len(values)))
     arrays = iter(_typed(values, inputs))
     return tuple(build(tree, lambda _: next(arrays)) for tree in trees)
 
 
-def _typed(values: Sequence[Value], inputs: Sequence[Input]) -> list[Any]:
+def _typed(values: Sequence[Value], inputs: Sequence[Input | None]) -> list[Any]:
+    """The values in the inputs' order, with numbers as arrays unless their input is None."""
     if len(values) != len(inputs):
         raise InputError(
             f"the program takes {len(inputs)} inputs ({', '.join(map(str, inputs))}), "
             f"but got {len(values)}"
         )
-    ordered = _by_name(values, [each.name for each in inputs])
-    return [
-        value
-        if isinstance(value, np.ndarray)
-        else Untyped(value, f"input {index}").to_array(DTYPES[each.dtype] if each.dtype else None)
-        for index, (value, each) in enumerate(zip(ordered, inputs, strict=True))
-    ]
+    places = _by_name(values, [each.name if each else None for each in inputs])
+    for index, each in enumerate(inputs):
+        if each is not None and not isinstance(places[index], np.ndarray):
+            dtype = DTYPES[each.dtype] if each.dtype else None
+            places[index] = Untyped(places[index], f"input {index}").to_array(dtype)
+    return [places[index] for index in range(len(inputs))]
 
 
-def _by_name(values: Sequence[Value], names: Sequence[str | None]) -> list[Any]:
-    """A tensor named like a parameter goes there, and the others fill the rest in order."""
-    placed: dict[int, Any] = {}
+def _by_name(values: Sequence[Value], names: Sequence[str | None]) -> dict[int, Any]:
+    """A tensor named like a parameter goes there, and the others fill the free places in order."""
+    places: dict[int, Any] = {}
     rest = []
     for name, value in values:
-        if name is not None and name in names and names.index(name) not in placed:
-            placed[names.index(name)] = value
+        if name is not None and name in names and names.index(name) not in places:
+            places[names.index(name)] = value
         else:
             rest.append(value)
-    others = iter(rest)
-    return [placed[index] if index in placed else next(others) for index in range(len(values))]
+    free = (index for index in itertools.count() if index not in places)
+    return places | dict(zip(free, rest, strict=False))

@@ -55,7 +55,7 @@ class Upload:
         if self._left and kind is asyncio.CancelledError and not self._task.uncancel():
             raise ClientDisconnect
 
-    async def read(self, *, watch: bool = True) -> Buffer:
+    async def read(self) -> Buffer:
         try:
             declared = header_of(self._request, b"content-length")
             body = await (self._read_chunked() if declared is None else self._read(int(declared)))
@@ -64,8 +64,7 @@ class Upload:
                 f"the body made no progress for stall_seconds={self._settings.stall_seconds:g}; "
                 "send as many bytes as Content-Length says"
             ) from None
-        task = asyncio.current_task()
-        if watch and task:
+        if task := asyncio.current_task():
             self._task = task
             self._watcher = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
         return body
@@ -108,8 +107,8 @@ class Upload:
         settings, others = self._settings, self._bodies.inflight_bytes - self._size
         if size > settings.max_body_bytes:
             raise over_limit("the body's size", size, "max_body_bytes", settings.max_body_bytes)
-        # A lone body is always let in, and small ones are bounded by the queue's length.
-        if others and size >= POOLED_BYTES and others + size > settings.max_inflight_bytes:
+        # A lone body is always let in, and so is a small one until the limit is passed.
+        if others and others + size * (size >= POOLED_BYTES) > settings.max_inflight_bytes:
             raise BusyError(
                 f"other requests hold {others} bytes, and the limit is "
                 f"max_inflight_bytes={settings.max_inflight_bytes}; try again"

@@ -44,7 +44,27 @@ class _Http(HttpToolsProtocol):
     requests = 0
     read_into: Callable[..., Any]
 
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserUpgrade as upgrade:
+            # The parser skips the body of a request that offers HTTP/2, as curl's and Java's do.
+            # Such an offer may be ignored, so the request is read again without it.
+            method, rest = self.parser.get_method(), bytes(data[upgrade.args[0] :])
+            fields = [b"%b: %b" % field for field in self.headers if field[0] != b"upgrade"]
+            if method == b"CONNECT":
+                self.send_400_response("This is not a proxy.")
+                return
+            self.parser = httptools.HttpRequestParser(self)
+            head = b"\r\n".join([b"%b %b HTTP/1.1" % (method, self.url), *fields, b"\r\n"])
+            self.data_received(head + rest)
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self.head_bytes = None
         self.requests += 1
         cast(dict[str, Any], self.scope)[READ_INTO] = self.read_into
@@ -53,8 +73,9 @@ class _Http(HttpToolsProtocol):
             self.cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
 
     def on_message_complete(self) -> None:
-        self.head_bytes = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self.head_bytes = 0
+            super().on_message_complete()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -66,7 +87,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http.read_into = self.read_into
         self._unfilled: memoryview | None = None
         self._filled: asyncio.Future[bool] | None = None
-        self._body_bytes = 0
+        self._progress = 0
         self._deaf = False
 
     def read_into(self, scope: object, target: memoryview) -> "asyncio.Future[bool] | None":
@@ -97,7 +118,7 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         http = self._http
         if self._unfilled is not None:
-            self._body_bytes += nbytes
+            self._progress += 1
             self._unfilled = self._unfilled[nbytes:]
             if not self._unfilled:
                 http.on_message_complete()
@@ -130,6 +151,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._progress += 1
         self._http.resume_writing()
 
     def _end_body(self, outcome: bool | None) -> None:
@@ -158,7 +180,7 @@ class Connection(asyncio.BufferedProtocol):
         cycle = cast(Any, http.cycle)
         answering = cycle is not None and not cycle.response_complete
         unsent_bytes = http.transport.get_write_buffer_size()
-        state = (http.requests, answering, unsent_bytes, self._body_bytes)
+        state = (http.requests, answering, unsent_bytes, self._progress)
         if state == earlier:
             if self._unfilled is not None:
                 self._deaf, cycle.keep_alive = True, False

@@ -67,9 +67,10 @@ class Gate:
             path if shortcut or path in OPEN_PATHS else getattr(scope.get("route"), "path", "other")
         )
         metrics.count_request(route, method, status, seconds)
+        shown = "/v1/tensors/{id}" if path.startswith("/v1/tensors/") else path[:300]  # a secret
         code = state.get("code", "-")
         logs.log_request(
-            id=request_id, method=method, path=path[:300], status=status, code=code, seconds=seconds
+            id=request_id, method=method, path=shown, status=status, code=code, seconds=seconds
         )
 
     def _check_access(self, request: Request, path: str) -> None:

@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from importlib.metadata import version as version_of
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -60,15 +60,20 @@ def _described(request: Request) -> dict[str, Any]:
     return description
 
 
-def _ports(description: dict[str, Any], side: str) -> Iterator[tuple[str, str, list[int]]]:
-    """Name, datatype and shape. What a program leaves open is INVALID, or a size of -1."""
+class _Port(NamedTuple):
+    """What a program leaves open is the datatype INVALID, or a size of -1."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+    place: int
+
+
+def _ports(description: dict[str, Any], side: str) -> Iterator[_Port]:
     for index, port in enumerate(description.get(f"{side}s", ())):
         shape = [size if isinstance(size, int) else -1 for size in port.get("shape", [-1])]
-        yield (
-            port.get("name", f"{side}_{index}"),
-            DATATYPES.get(port.get("dtype"), "INVALID"),
-            shape,
-        )
+        for name in (port.get("name", f"{side}_{index}"), *port.get("aliases", ())):
+            yield _Port(name, DATATYPES.get(port.get("dtype"), "INVALID"), shape, index)
 
 
 async def model_metadata(request: Request) -> dict[str, Any]:
@@ -76,7 +81,7 @@ async def model_metadata(request: Request) -> dict[str, Any]:
     return {"name": model["name"], "versions": [model["version"]], "platform": "joulewire"} | {
         f"{side}s": [
             {"name": name, "datatype": datatype, "shape": shape}
-            for name, datatype, shape in _ports(model, side)
+            for name, datatype, shape, _ in _ports(model, side)
         ]
         for side in ("input", "output")
     }
@@ -87,7 +92,7 @@ async def model_config(request: Request) -> dict[str, Any]:
     return {"name": model["name"], "platform": "joulewire", "max_batch_size": 0} | {
         side: [
             {"name": name, "data_type": f"TYPE_{datatype}", "dims": shape}
-            for name, datatype, shape in _ports(model, side)
+            for name, datatype, shape, _ in _ports(model, side)
         ]
         for side in ("input", "output")
     }
@@ -108,9 +113,9 @@ async def infer(request: Request) -> Response:
         if encoding or (json_bytes or len(order.body.data)) > _SMALL_JSON_BYTES:
             order, json_bytes = await service.simplify(order, encoding, json_bytes)
         asked = InferenceRequest.parse(order.body.data, json_bytes, service.settings.codec_limits)
-        names = [name for name, _, _ in _ports(model, "output")]
+        names = {port.name: port.place for port in _ports(model, "output")}
         if "outputs" not in model:  # identity, which has as many as it is given
-            names = [f"output_{index}" for index in range(len(asked.inputs))]
+            names = {f"output_{index}": index for index in range(len(asked.inputs))}
         wanted = outputs.choose(asked, names)
         extras = {"json_bytes": json_bytes, "wanted": wanted}
         spent_seconds = time.monotonic() - arrived

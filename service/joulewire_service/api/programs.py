@@ -39,8 +39,7 @@ async def put_program(request: Request, name: str) -> dict[str, Any]:
     if codec not in ("bundle", "json", "onnx"):
         raise MediaTypeError(f"{codec} cannot hold a program; send a bundle, JSON or ONNX")
     with upload_of(request) as upload:
-        # Once it is being written to disk, a client that leaves must not stop it halfway.
-        order = order_of(request, codec, await upload.read(watch=False))
+        order = order_of(request, codec, await upload.read())
         return {"name": name} | await service_of(request).upload(order, name)
 
 

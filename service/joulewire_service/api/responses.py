@@ -11,6 +11,7 @@ from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.errors import JoulewireError
 
 PROBLEM_MEDIA_TYPE = "application/problem+json"
+_TLS_SLICE_BYTES = 256 * 1024
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
@@ -31,14 +32,18 @@ class ChunksResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = {"status": self.status_code, "headers": self.raw_headers}
-        await send({"type": "http.response.start", **start})
+        head = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **head})
         if self.size < POOLED_BYTES:
             await send({"type": "http.response.body", "body": b"".join(self.chunks)})
             return
         with scope["state"]["bodies"].holding(self.size):
+            # TLS would encrypt all that it is given at once, out of sight of flow control.
+            step = _TLS_SLICE_BYTES if scope["scheme"] == "https" else self.size
             for chunk in self.chunks:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                for start in range(0, len(chunk), step):
+                    piece = memoryview(chunk)[start : start + step]
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})  # returns once the rest has been written
 
 

@@ -105,7 +105,10 @@ async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
         return ChunksResponse([header, stored.buffer.data], reply.media_type)
     order = order_of(request, "bundle", Buffer.of(bundle.encode_header([{"id": id}], {})))
     options = RunOptions(executor="reference")
-    return _answer(await service.run(order, service.choose("identity"), options, reply.name), reply)
+    with upload_of(request) as upload:
+        await upload.read()  # nothing, but from then on a client that leaves is noticed
+        ran = await service.run(order, service.choose("identity"), options, reply.name)
+    return _answer(ran, reply)
 
 
 @router.delete("/tensors/{id}", summary="Delete a resident tensor", status_code=204)

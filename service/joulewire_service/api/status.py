@@ -54,11 +54,13 @@ async def get_metrics() -> Response:
     return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live", summary="Whether the server answers")
 async def live() -> dict[str, str]:
     return {"status": "live"}
 
 
+@router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready", summary="Whether it has a worker")
 async def ready(request: Request) -> dict[str, str]:
     scheduler = service_of(request).scheduler

@@ -144,14 +144,14 @@ class GraphProgram(Program):
             types = graph.bind(inputs)
             outputs = [describe_type(types[number]) for number in graph.outputs]
         written = signature and signature.model_dump(mode="json")
-        names = output_names(signature) if signature else [None] * len(outputs)
+        names = output_names(signature) if signature else [[] for _ in outputs]
         description = {
             "digest": digest,
             "etag": hashlib.sha256(to_json([digest, written])).hexdigest(),
             "inputs": [each.model_dump(mode="json", exclude_none=True) for each in graph.inputs],
             "outputs": [
-                output if name is None else {"name": name} | output
-                for name, output in zip(names, outputs, strict=True)
+                {"name": each[0], "aliases": each[1:]} | output if each else output
+                for each, output in zip(names, outputs, strict=True)
             ],
             "nodes": self.node_count,
             "signature": written,

@@ -18,12 +18,12 @@ class Wanted(NamedTuple):
     binary: bool
 
 
-def choose(request: InferenceRequest, names: Sequence[str]) -> list[Wanted]:
+def choose(request: InferenceRequest, names: dict[str, int]) -> list[Wanted]:
     """The outputs that a request asks for, among a program's."""
     binary = bool(request.parameters.get("binary_data_output"))
     if not request.outputs:
-        return [Wanted(index, name, binary) for index, name in enumerate(names)]
-    places = {name: index for index, name in enumerate(names)}
+        return [Wanted(index, name, binary) for name, index in names.items()]
+    places = dict(names)
     wanted = []
     for output in request.outputs:
         if output.name not in places:

@@ -183,7 +183,9 @@ def test_any_named_program_and_every_datatype(server, client, triton):
     for index, array in enumerate(given.values()):
         actual = result.as_numpy(f"output_{index}")
         assert_identical(actual.astype(BFLOAT16) if array.dtype == BFLOAT16 else actual, array)
-    client.register("ratio", jw.trace(lambda a, b: {"q": a / b}, np.ones(2), np.ones(2)))
+    client.register(
+        "ratio", jw.trace(lambda a, b: dict.fromkeys("pq", a / b), np.ones(2), np.ones(2))
+    )
     given = {"b": np.zeros(2), "a": np.array([0.0, -1.0])}
     outputs = [http.InferRequestedOutput("q", binary_data=False)]
     result = triton.infer(

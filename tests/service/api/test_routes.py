@@ -184,6 +184,14 @@ def test_chunked_pipelined_and_expecting_requests(server):
         assert connection.makefile("rb").read().count(body) == 2
 
 
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_an_offer_of_http2_is_ignored(server, size):
+    body = encode([np.arange(size)], "npy")
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    for _ in range(2):
+        assert post(server, "npy", body, **offer).content == body
+
+
 def test_metrics_and_the_log(server):
     series = 'requests_total{method="POST",route="/v1/execute",status="200"}'
     before = server.metric(series)

@@ -31,6 +31,10 @@ _OPTIONS: dict[str, Any] = {
 }
 # On a CPU, XLA would drop our optimization barriers just before the fusion that they are to stop.
 _CPU_OPTIONS = _OPTIONS | {"xla_disable_hlo_passes": "algsimp,cse_barrier_expander"}
+# XLA makes one fast kernel of a small loop, but fails on one that holds such a barrier.
+_STEPWISE_OPTIONS = _OPTIONS | {
+    "xla_disable_hlo_passes": "algsimp,cse_barrier_expander,small-while-loop-hoisting"
+}
 
 _COPY_PIECE_BYTES = 2**22
 _COPY_THREADS = min(os.cpu_count() or 1, 4)  # enough to fill the memory bus
@@ -68,15 +72,23 @@ class XlaExecutor:
         ]
         try:
             traced = jax.jit(lowering.run, out_shardings=self._sharding).trace(*shapes)
-            compiled = traced.lower().compile(
-                _CPU_OPTIONS if self.device.kind == "cpu" else _OPTIONS
-            )
+            compiled = self._compiled(traced.lower())
         except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
             raise _translated(error, "compile") from error
         finally:
             # JAX remembers each operation on each shape, long after the executable has gone.
             jax.clear_caches()
         return _Executable(compiled, lowering.checks, self._target)
+
+    def _compiled(self, lowered: Any) -> Any:
+        if self.device.kind != "cpu":
+            return lowered.compile(_OPTIONS)
+        try:
+            return lowered.compile(_CPU_OPTIONS)
+        except jax.errors.JaxRuntimeError as error:
+            if "opt-barrier" not in str(error):
+                raise
+            return lowered.compile(_STEPWISE_OPTIONS)
 
     def hold(self, array: Array) -> Any:
         """On a CPU the result may share the array's memory, and keeps the array alive."""

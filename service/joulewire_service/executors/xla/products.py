@@ -17,6 +17,7 @@ from joulewire_service.executors.xla.values import Value
 
 _LONG_SUM = 4096  # terms
 _LARGEST_UNFOLDED_WINDOW = 49  # elements; each is one more slice to compile
+_LARGE_IMAGE = 1024  # elements; a barrier would slow a loop over smaller ones
 _LARGEST_UNFOLDED_BYTES = 2**28
 
 
@@ -146,7 +147,14 @@ def convolution(
     window = math.prod(kernel.shape[2:])
     if (
         platform == "cpu"
-        and image.dtype.itemsize >= 8
+        and node.groups > 1
+        and kernel.shape[1] == 1
+        and window <= _LARGEST_UNFOLDED_WINDOW
+    ):
+        convolve = partial(_depthwise_convolution, node, result.shape[2:])
+    elif (
+        platform == "cpu"
+        and (image.dtype.itemsize >= 8 or image.dtype.kind in "iu" or window == 1)
         and node.groups == 1
         and min(kernel.shape[0], kernel.size // kernel.shape[0]) >= 8
         and window <= _LARGEST_UNFOLDED_WINDOW
@@ -156,15 +164,39 @@ def convolution(
     return _at_precision(convolve, node.precision, platform, image, kernel).astype(result.dtype)
 
 
-def _unfolded_convolution(
-    node: graph.Convolution, positions: Shape, image: Array, kernel: Array, precision: Any
-) -> Array:
-    """As one matrix product, because on a CPU only float32 has a fast convolution."""
+def _shifted(node: graph.Convolution, positions: Shape, window: Shape, image: Array) -> list[Array]:
+    """What each element of the window sees."""
     padded = jnp.pad(image, [(0, 0), (0, 0), *zip(node.low, node.high, strict=True)])
+    if padded.size >= _LARGE_IMAGE:  # or XLA would pad it, and compute it, again for each shift
+        padded = lax.optimization_barrier(padded)  # type: ignore[no-untyped-call]
     shifted = []
-    for offset in np.ndindex(kernel.shape[2:]):
+    for offset in np.ndindex(window):
         starts = np.multiply(offset, node.dilations)
         limits = starts + np.multiply(np.subtract(positions, 1), node.strides) + 1
         shifted.append(padded[:, :, *map(slice, starts, limits, node.strides)])
-    filters = kernel.reshape(*kernel.shape[:2], -1)
-    return jnp.einsum("bcw...,fcw->bf...", jnp.stack(shifted, 2), filters, precision=precision)
+    return shifted
+
+
+def _unfolded_convolution(
+    node: graph.Convolution, positions: Shape, image: Array, kernel: Array, precision: Any
+) -> Array:
+    """As one matrix product, because on a CPU only float32 windows have a fast convolution."""
+    patches = jnp.stack(_shifted(node, positions, kernel.shape[2:], image), 2)
+    patches = patches.reshape(len(image), -1, math.prod(positions))
+    filters = kernel.reshape(len(kernel), -1)
+    if len(image) == 1:
+        product = jnp.matmul(filters, patches[0], precision=precision)
+    else:
+        product = jnp.einsum("bkp,fk->bfp", patches, filters, precision=precision)
+    return product.reshape(len(image), len(kernel), *positions)
+
+
+def _depthwise_convolution(
+    node: graph.Convolution, positions: Shape, image: Array, kernel: Array, precision: Any
+) -> Array:
+    """As a sum of shifted images, which a CPU runs some 50 times faster than XLA's own."""
+    image = jnp.repeat(image, len(kernel) // node.groups, 1)
+    weights = kernel.reshape(1, len(kernel), -1, *[1] * len(positions))
+    shifted = _shifted(node, positions, kernel.shape[2:], image)
+    first, *others = (each * weights[:, :, place] for place, each in enumerate(shifted))
+    return sum(others, first)
