@@ -1,6 +1,5 @@
 """Every call of the SDK, written once as steps that do no I/O themselves."""
 
-import json
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
@@ -18,6 +17,7 @@ from joulewire_protocol.codecs import (
     Message,
     Resident,
     codec_named,
+    repeats,
 )
 from joulewire_protocol.codecs.numbers import narrow
 from joulewire_protocol.errors import (
@@ -41,11 +41,15 @@ class Core:
     def __init__(self, codec: str, drive: Drive) -> None:
         self._codec, self._drive = codec_named(codec), drive
         self.targets = Targets()
+        self._bundles = repeats.Decoder(DEFAULT_LIMITS)
 
     def run(
         self, program: Runnable, inputs: tuple[Any, ...], out: Any, **given: Any
     ) -> Steps[Result]:
-        options = RunOptions.parse(given)
+        try:
+            options = _run_options(**given)
+        except TypeError:  # an option cannot be hashed, so it is no valid one
+            options = RunOptions.parse(given)
         if options.keep and out is not None:
             raise RequestError("keep=True leaves the results on the server, so out= has no use")
         if not options.verify and (options.rtol, options.atol, options.max_mismatches) != _EXACT:
@@ -53,9 +57,10 @@ class Core:
         target, reply = yield from self._call("execute", program, inputs, options, out)
         outputs, report = self._read(reply, target)
         signature = target.signature or plain_signature(len(outputs))
-        if report.verification is not None and not report.verification.passed:
-            result = Result(value_without_writing(signature, outputs), report)
-            raise VerificationError(str(report.verification), result)
+        if options.verify:
+            found = Result(value_without_writing(signature, outputs), report)
+            if not (found.report.verification is not None and found.report.verification.passed):
+                raise VerificationError(str(found.report.verification), found)
         if options.keep:
             for index in range(signature.result_count, len(outputs)):
                 final = outputs[index].id  # of an argument that the function wrote
@@ -138,14 +143,22 @@ class Core:
         headers: Pairs = (("Content-Type", self._codec.media_type),)
         if target.etag:
             headers += (("If-Match", f'"{target.etag}"'),)
-        chunks = self._codec.encode(Message(tensors))
+        chunks = (
+            repeats.encode(tensors)
+            if self._codec is _BUNDLE
+            else self._codec.encode(Message(tensors))
+        )
         return Request("POST", _url(route, target.name, options), headers, chunks, options.timeout)
 
-    def _read(self, reply: Reply, target: Target | None) -> tuple[list[Any], Report]:
+    def _read(self, reply: Reply, target: Target | None) -> tuple[list[Any], Report | bytes]:
         codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", "").partition(";")[0])
         if codec is None:
             raise foreign(reply)
-        message = codec.decode(reply.body, DEFAULT_LIMITS)
+        message = (
+            self._bundles.decode(reply.body)
+            if codec is _BUNDLE
+            else codec.decode(reply.body, DEFAULT_LIMITS)
+        )
         outputs: list[Any] = [
             ResidentTensor(each, self._drive) if isinstance(each, Resident) else each
             for each in message.tensors
@@ -153,8 +166,8 @@ class Core:
         if codec.name == "ref" and target and target.output_dtypes:
             pairs = zip(outputs, target.output_dtypes, strict=True)
             outputs = [narrow(array, dtype, "an output") for array, dtype in pairs]
-        report = message.fields.get("report") or json.loads(reply.headers[REPORT_HEADER.lower()])
-        return outputs, Report.model_validate(report)
+        report = message.fields.get("report") or reply.headers[REPORT_HEADER.lower()].encode()
+        return outputs, report if isinstance(report, bytes) else Report.model_validate(report)
 
 
 def frozen(program: Runnable, inputs: tuple[Any, ...]) -> Program | str:
@@ -169,6 +182,11 @@ def frozen(program: Runnable, inputs: tuple[Any, ...]) -> Program | str:
 
 
 _EXACT = (None, None, 0)
+
+
+@lru_cache(256, typed=True)
+def _run_options(**given: Any) -> RunOptions:
+    return RunOptions.parse(given)
 
 
 @lru_cache(256)

@@ -1,7 +1,6 @@
 """What a run gives back, and how its outputs reach the caller's own arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,12 +14,20 @@ from joulewire_tracer.naming import output_of
 from joulewire_tracer.structure import Branch, Fixed, Leaf, Tree, branch, build, container_kind
 
 
-@dataclass(frozen=True, slots=True)
 class Result:
     """`value` is what the function returns; `report` says where it ran and what it cost."""
 
-    value: Any
-    report: Report
+    def __init__(self, value: Any, report: Report | bytes) -> None:
+        self.value, self._report = value, report
+
+    @property
+    def report(self) -> Report:
+        if isinstance(self._report, bytes):  # a hot loop may never look
+            self._report = Report.model_validate_json(self._report)
+        return self._report
+
+    def __repr__(self) -> str:
+        return f"Result(value={self.value!r}, report={self.report!r})"
 
 
 @lru_cache(64)

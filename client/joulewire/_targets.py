@@ -85,7 +85,7 @@ class Targets:
             self._known[target.name] = target._replace(lines=program.lines())
         # Functions with one graph may still differ in how their arguments are structured.
         signature = target.signature if target.model else program.signature
-        return target._replace(etag=None, signature=signature)
+        return Target(target.name, None, signature, *target[3:])
 
     def upload(self, name: str, program: Program, *, omit: Container[str] = ()) -> Steps[Target]:
         headers = (("Content-Type", BY_NAME["bundle"].media_type),)

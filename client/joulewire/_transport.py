@@ -18,6 +18,7 @@ from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.tensors import Array
 
 UNCOPIED = "joulewire.uncopied"  # the response's extension that holds its headers and content
+_HEAD = "joulewire.head"  # the request's extension that holds its head, for when it is sent again
 _SLICE_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 65536
 _MAX_IDLE = 64
@@ -40,10 +41,12 @@ class _Connection:
 
     def send(self, request: httpx.Request) -> bool:
         """False if the server answered, or hung up, before it had the whole body."""
-        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-        lines += [b"%b: %b" % header for header in request.headers.raw]
+        if _HEAD not in request.extensions:
+            lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+            lines += [b"%b: %b" % header for header in request.headers.raw]
+            request.extensions[_HEAD] = b"\r\n".join([*lines, b"\r\n"])
         assert isinstance(request.stream, httpx.SyncByteStream)
-        pending = [b"\r\n".join([*lines, b"\r\n"])]
+        pending = [request.extensions[_HEAD]]
         try:
             for chunk in request.stream:
                 if len(chunk) < POOLED_BYTES:

@@ -3,7 +3,6 @@
 import os
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
-from functools import lru_cache
 from typing import Any, cast
 
 import httpx
@@ -19,6 +18,8 @@ DEFAULT_URL = "http://127.0.0.1:8470"
 _CONNECT_SECONDS = 10.0
 _LATE_SECONDS = 60.0  # how far past a job's own deadline a silent server is still waited for
 _IDLE_BUFFER_BYTES = 2**30
+_REUSED_REQUESTS = 256
+_NO_BODY = httpx.ByteStream(b"")
 _STOCK_SLICE_BYTES = 256 * 1024  # httpcore copies the unsent rest of a slice on every write
 
 
@@ -82,15 +83,15 @@ class Endpoint:
         wanted = proxies.get(self.base.scheme) or proxies.get("all")
         return bool(wanted) and not urllib.request.proxy_bypass(self.base.netloc.decode())
 
-    def build(self, request: Request, *, sliced: bool) -> httpx.Request:
+    def build(self, request: Request) -> httpx.Request:
         size = sum(map(len, request.chunks))
         patience = request.timeout_seconds and min(request.timeout_seconds, 1e6) + _LATE_SECONDS
         timeout = {"connect": _CONNECT_SECONDS, "read": patience, "write": patience, "pool": None}
         return httpx.Request(
             request.method,
-            _parsed(self.url + request.target),
-            headers=_headers(self._headers + request.headers, size),
-            stream=_Body(request.chunks, sliced=sliced),
+            self.url + request.target,
+            headers=[*self._headers, *request.headers, ("Content-Length", str(size))],
+            stream=_Body(request.chunks, sliced=True),
             extensions={"timeout": timeout},
         )
 
@@ -101,18 +102,10 @@ class Endpoint:
         )
 
 
-# Parsing a URL and headers costs more than the rest of a small request.
-_parsed = lru_cache(256)(httpx.URL)
-
-
-@lru_cache(256)
-def _headers(pairs: Pairs, size: int) -> httpx.Headers:
-    return httpx.Headers([*pairs, ("Content-Length", str(size))])
-
-
 class BlockingWire:
     def __init__(self, endpoint: Endpoint, *, direct: bool) -> None:
         self._endpoint = endpoint
+        self._built: dict[object, httpx.Request] = {}
         self._carrier: DirectTransport | httpx.Client = (
             DirectTransport(endpoint.base, endpoint.pool.allocate)
             if direct or not (endpoint.proxied() or endpoint.base.userinfo)
@@ -123,9 +116,8 @@ class BlockingWire:
         carrier, endpoint = self._carrier, self._endpoint
         try:
             if isinstance(carrier, DirectTransport):
-                response = carrier.handle_request(endpoint.build(request, sliced=False))
-                return Reply(response.status_code, *response.extensions[UNCOPIED])
-            response = carrier.send(endpoint.build(request, sliced=True), stream=True)
+                return self._send_directly(carrier, request)
+            response = carrier.send(endpoint.build(request), stream=True)
             try:
                 gatherer = _Gatherer(response, endpoint.pool)
                 for piece in response.iter_bytes():
@@ -135,6 +127,18 @@ class BlockingWire:
                 response.close()
         except httpx.RequestError as error:
             raise endpoint.failure(error) from error
+
+    def _send_directly(self, transport: DirectTransport, request: Request) -> Reply:
+        """Building an `httpx.Request` costs more than sending a small one, so they are reused."""
+        key = request[:3], request.timeout_seconds, sum(map(len, request.chunks))
+        built = self._built.pop(key, None) or self._endpoint.build(request)
+        built.stream = _Body(request.chunks, sliced=False)
+        response = transport.handle_request(built)
+        built.stream = _NO_BODY
+        if len(self._built) >= _REUSED_REQUESTS:
+            self._built.clear()
+        self._built[key] = built
+        return Reply(response.status_code, *response.extensions[UNCOPIED])
 
     def close(self) -> None:
         self._carrier.close()
@@ -158,7 +162,7 @@ class AsyncWire:
             raise self._endpoint.failure(error) from error
 
     async def _send(self, request: Request) -> Reply:
-        response = await self._carrier.send(self._endpoint.build(request, sliced=True), stream=True)
+        response = await self._carrier.send(self._endpoint.build(request), stream=True)
         try:
             gatherer = _Gatherer(response, self._endpoint.pool)
             async for piece in response.aiter_bytes():

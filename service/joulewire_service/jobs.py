@@ -16,7 +16,7 @@ from joulewire_protocol.options import (
     RunOptions,
 )
 from joulewire_protocol.profiles import Profile
-from joulewire_service import metrics
+from joulewire_service import bookkeeping, metrics
 from joulewire_service.memory import Buffer, Memory
 from joulewire_service.scheduler import Finished, Scheduler
 from joulewire_service.settings import Settings
@@ -98,7 +98,10 @@ class Service:
             provide_workers(self.settings, self.memory, self.scheduler),
             self.tensors.swept(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                bookkeeping.catch_up()
 
     def choose(self, name: str | None, etag: str | None = None) -> Chosen:
         stored = None if name is None else self.programs.get(name)
@@ -219,7 +222,7 @@ def _report(order: Order, program: str, precision: Precision, finished: Finished
     usage, energy = Usage.parse(fields["usage"]), fields["energy"]
     if not fields["exact_work"]:
         energy["notes"].append(_INEXACT_WORK)
-    metrics.count_run(usage, energy, finished.queue_seconds)
+    bookkeeping.soon(metrics.count_run, usage, energy, finished.queue_seconds)
     return {
         "id": order.id,
         "program": program,

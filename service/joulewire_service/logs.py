@@ -44,13 +44,13 @@ def configure(log_format: str, level: str) -> None:
     logging.getLogger("joulewire_service").setLevel(level.upper())
 
 
-def log_request(**fields: Any) -> None:
+def log_request(now: float, **fields: Any) -> None:
     """Written directly, as `logging` would be an eighth of the server's work on a small call."""
     if _requests is None:
         return
     if _requests == "json":
-        line = json.dumps({"time": _stamp(time.time()), "level": "info"} | fields)
+        line = json.dumps({"time": _stamp(now), "level": "info"} | fields)
     else:  # the path is quoted and escaped, since a client chose it
-        line = _TEXT_LINE.format(_stamp(time.time()), **fields)
+        line = _TEXT_LINE.format(_stamp(now), **fields)
     with suppress(OSError):  # a full disk or a closed pipe must not fail requests
         sys.stderr.write(f"{line}\n")

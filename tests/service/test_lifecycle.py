@@ -108,7 +108,7 @@ def test_a_profile_has_the_machine_to_itself_until_its_client_leaves(server):
             waiting = pool.submit(server.http.post, "/v1/execute?program=identity", json=1)
             server.wait_for(workers=2, queued=1)
         assert waiting.result().status_code == 200
-    assert "'/v1/profile' 499" in server.log()
+    wait_until(lambda: "'/v1/profile' 499" in server.log())
 
 
 def test_one_long_job_does_not_hold_up_short_ones(server, client):

@@ -34,7 +34,7 @@ from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, MAX_BYTES, Array, Dt
 
 MAGIC = b"\x89JWB"
 _VERSION = 1
-_PREFIX = struct.Struct("<4sIQ")
+PREFIX = struct.Struct("<4sIQ")
 _SLOT_KEYS = {"dtype", "shape", "strides", "start", "offset", "count", "name"}
 
 
@@ -93,8 +93,8 @@ def compose(
 def encode_header(entries: Sequence[dict[str, Any]], fields: dict[str, Any]) -> bytes:
     """All that comes before the data region."""
     header = to_json({"tensors": entries, **fields})
-    header += b" " * (-(_PREFIX.size + len(header)) % ALIGNMENT)
-    return _PREFIX.pack(MAGIC, _VERSION, len(header)) + header
+    header += b" " * (-(PREFIX.size + len(header)) % ALIGNMENT)
+    return PREFIX.pack(MAGIC, _VERSION, len(header)) + header
 
 
 def encode(message: Message) -> Chunks:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from joulewire_protocol.errors import AuthenticationError, ForbiddenError, JoulewireError
-from joulewire_service import logs, metrics
+from joulewire_service import bookkeeping, logs, metrics
 from joulewire_service.api.negotiation import header_of
 from joulewire_service.api.responses import problem
 from joulewire_service.settings import Settings, is_loopback
@@ -62,15 +62,12 @@ class Gate:
         except Exception as error:
             if status == _CLIENT_LEFT:
                 await answer_error(request, error)(scope, receive, send_with_id)
-        seconds = time.monotonic() - started
         route = (
             path if shortcut or path in OPEN_PATHS else getattr(scope.get("route"), "path", "other")
         )
-        metrics.count_request(route, method, status, seconds)
-        shown = "/v1/tensors/{id}" if path.startswith("/v1/tensors/") else path[:300]  # a secret
-        code = state.get("code", "-")
-        logs.log_request(
-            id=request_id, method=method, path=shown, status=status, code=code, seconds=seconds
+        seconds, code = time.monotonic() - started, state.get("code", "-")
+        bookkeeping.soon(
+            _record, time.time(), request_id, method, path, route, status, code, seconds
         )
 
     def _check_access(self, request: Request, path: str) -> None:
@@ -84,6 +81,23 @@ class Gate:
                     f"the token is {'wrong' if token else 'missing'}: send the header "
                     "'Authorization: Bearer TOKEN', or give the SDK token= or JOULEWIRE_TOKEN"
                 )
+
+
+def _record(
+    now: float,
+    request_id: str,
+    method: str,
+    path: str,
+    route: str,
+    status: int,
+    code: str,
+    seconds: float,
+) -> None:
+    metrics.count_request(route, method, status, seconds)
+    shown = "/v1/tensors/{id}" if path.startswith("/v1/tensors/") else path[:300]  # it is a secret
+    logs.log_request(
+        now, id=request_id, method=method, path=shown, status=status, code=code, seconds=seconds
+    )
 
 
 def _require_local_caller(request: Request) -> None:

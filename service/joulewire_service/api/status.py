@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from joulewire_protocol.errors import BusyError
-from joulewire_service import metrics
+from joulewire_service import bookkeeping, metrics
 from joulewire_service.api.runs import service_of
 
 router = APIRouter()
@@ -51,6 +51,7 @@ async def info(request: Request) -> dict[str, Any]:
 
 @router.get("/metrics", summary="Prometheus metrics", response_class=Response)
 async def get_metrics() -> Response:
+    bookkeeping.catch_up()
     return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from joulewire_protocol.buffers import PrivatePool
-from joulewire_protocol.codecs import Message, bundle
+from joulewire_protocol.codecs import Message, bundle, repeats
 from joulewire_protocol.errors import JoulewireError, LimitError
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Array
@@ -35,6 +35,7 @@ class Engine:
         self._holdings = Holdings(config, host)
         self._pool = PrivatePool(config.memory_bytes // 32)
         self._trials = Trials(self._planner, self._pool, config)
+        self._bundles = repeats.Decoder(config.codec_limits)
         self._blas = ThreadpoolController().select(user_api="blas")
         self._blas_limit: Any = None
 
@@ -75,15 +76,17 @@ class Engine:
             self._blas_limit = None
 
     def _run(self, task: Task, body: Array) -> Answer:
-        options = RunOptions.model_validate(task["options"])
+        options = task["options"]
         if task["codec"] == "inference":
             json_bytes, limits = task["json_bytes"], self._config.codec_limits
             request = InferenceRequest.parse(body.data, json_bytes, limits)
             message = request.tensors(body, json_bytes, limits)
+        elif task["codec"] == "bundle":
+            message = self._bundles.decode(body)
         else:
             message = decode(task["codec"], body, self._config)
         call, program = self._bind(task["program"], task["codec"], message)
-        plan, compiling = self._planner.plan(call, options.executor, options.precision)
+        plan, compiling = self._planner.plan(call, options["executor"], options["precision"])
         reply = replies.reply_for(task, plan.outputs, self._host, self._pool, self._config)
 
         stopwatch = Stopwatch()
@@ -91,13 +94,13 @@ class Engine:
         running = stopwatch.stop()
 
         verification = verifying = None
-        if options.verify:
+        if options["verify"]:
             stopwatch = Stopwatch()
             verification = verify(
                 call.graph,
                 call.arrays(),
                 reply.outputs,
-                options=options,
+                options=RunOptions.model_validate(options),
                 subject=plan.executor,
                 reference=self._planner.reference,
                 memory_bytes=self._config.memory_bytes,

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from joulewire_protocol import decode, encode
 from joulewire_protocol.buffers import address_of, aligned_bytes
-from joulewire_protocol.codecs import BY_NAME, Limits, Message, bundle
+from joulewire_protocol.codecs import BY_NAME, Limits, Message, bundle, repeats
 from joulewire_protocol.errors import JoulewireError, LimitError, PayloadError, UnsupportedError
-from joulewire_protocol.tensors import BFLOAT16, DTYPES
+from joulewire_protocol.tensors import BFLOAT16, DTYPES, as_tensor
 from tests.support.arrays import arrays, assert_identical
 from tests.support.mutation import mutate
 
@@ -203,3 +203,25 @@ def test_typed_json_reads_like_clean_json(text, expected):
 def test_json_that_would_be_misread_is_refused(text, words):
     with pytest.raises(JoulewireError, match=words):
         decode(text.encode(), "json")
+
+
+def aligned(data):
+    buffer = aligned_bytes(len(data))
+    buffer[:] = np.frombuffer(data, np.uint8)
+    return buffer
+
+
+@given(st.lists(arrays(), min_size=1, max_size=3))
+def test_the_shortcuts_for_repeats_give_what_the_codec_gives(sent):
+    sent, decoder = list(map(as_tensor, sent)), repeats.Decoder(Limits())
+    assert b"".join(repeats.encode(sent)) == encode(sent, "bundle")
+    for report in ({"id": 1}, {"id": 2}, {"id": "x" * 100}, None, None):
+        data = b"".join(bundle.encode(Message(sent, fields={"report": report} if report else {})))
+        message = decoder.decode(aligned(data))
+        found = message.fields.get("report")
+        assert (json.loads(found) if isinstance(found, bytes) else found) == report
+        for actual, expected in zip(message.arrays(), sent, strict=True):
+            assert_identical(actual, expected)
+        for damaged in (data[:-1], data + b"\0", data[:4] + b"\2" + data[5:]):
+            with pytest.raises(PayloadError):
+                decoder.decode(aligned(damaged))
