@@ -16,7 +16,7 @@ from benchmarks.processes import running
 _PAUSE_SECONDS = 0.2
 
 
-def _side_by_side(here, there, *, tolerance=1e-4, calls=3, rounds=5):
+def _side_by_side(here, there, *, tolerance=1e-4, calls=3, rounds=3):
     expected = here()
 
     def check(actual):

@@ -13,7 +13,7 @@ from benchmarks.measuring import MIB, Goal, Table, in_turns, milliseconds
 from benchmarks.processes import running
 
 # Bytes, calls in a turn, and turns.
-SIZES = {"64 B": (64, 300, 15), "1 MiB": (MIB, 40, 15), "64 MiB": (64 * MIB, 3, 7)}
+SIZES = {"64 B": (64, 200, 11), "1 MiB": (MIB, 30, 11), "64 MiB": (64 * MIB, 2, 7)}
 EXECUTORS = ("xla", "reference")
 RAW, FLIGHT, TRITON = "raw socket", "Arrow Flight, per call", "Triton, HTTP binary"
 HAS_TRITON = platform.system() == "Linux"
@@ -73,7 +73,7 @@ def together(drivers, calls):
 
 
 def throughput():
-    clients, calls = 8, 400
+    clients, calls = 8, 250
     with running("ours", "plain") as (ours, plain):
         groups = {
             "joulewire": [ours.driver("program_on_xla") for _ in range(clients)],

@@ -24,6 +24,7 @@ from joulewire_service.usage import Stopwatch, Usage
 from joulewire_service.verification import verify
 
 log = logging.getLogger(__name__)
+_THREADED_FLOPS = 10**5  # BLAS runs less on one thread anyway, in less time than a switch takes
 Task: TypeAlias = dict[str, Any]
 Answer: TypeAlias = tuple[dict[str, Any], list[Array]]
 
@@ -49,9 +50,9 @@ class Engine:
     def handle(self, task: Task, body: Array) -> Answer:
         """Raises nothing but our own errors."""
         try:
-            self._share_processors(task.get("crowded", False))
             if task["kind"] == "run":
                 return self._run(task, body)
+            self._share_processors(task.get("crowded", False))
             if task["kind"] == "inspect":
                 return self._holdings.inspect(task["program"]), []
             if task["kind"] == "simplify":
@@ -87,6 +88,8 @@ class Engine:
             message = decode(task["codec"], body, self._config)
         call, program = self._bind(task["program"], task["codec"], message)
         plan, compiling = self._planner.plan(call, options["executor"], options["precision"])
+        if plan.cost.flops > _THREADED_FLOPS or not plan.cost.exact:
+            self._share_processors(task.get("crowded", False))
         reply = replies.reply_for(task, plan.outputs, self._host, self._pool, self._config)
 
         stopwatch = Stopwatch()
