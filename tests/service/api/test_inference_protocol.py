@@ -18,6 +18,7 @@ import joulewire as jw
 from joulewire_protocol.tensors import BFLOAT16, DTYPES
 from joulewire_service.inference.repository import find_models
 from tests.support.arrays import assert_identical
+from tests.support.onnx_models import SENTENCES, minilm_path, onnxruntime_outputs, tokenise
 from tests.support.servers import clean_environment, serving
 
 RANDOM = np.random.default_rng(0)
@@ -274,3 +275,27 @@ def test_the_command_line_inspects_and_runs_a_model(server, tmp_path):
     np.savez(tmp_path / "in.npz", **(given := feed(2)))
     command("run", "layer.onnx", "in.npz", "-o", "out.npz")
     assert_as_onnxruntime(np.load(tmp_path / "out.npz").get, given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "length"), [(1, None), (3, 16), (8, 128)])
+def test_minilm_through_every_client(server, client, triton, count, length):
+    given = tokenise(SENTENCES[:count], length)
+    expected = onnxruntime_outputs(minilm_path(), given)["last_hidden_state"]
+    if "minilm" not in client.programs():
+        client.register("minilm", jw.load(minilm_path()))
+
+    async def both_async():
+        async with (
+            jw.AsyncClient(server.url, token=server.token) as ours,
+            aio.InferenceServerClient(f"127.0.0.1:{server.port}") as theirs,
+        ):
+            inferred = await theirs.infer("minilm", inputs_of(given), headers=dict(server.headers))
+            return (await ours.run("minilm", given)).value.get, inferred.as_numpy
+
+    ran = client.run("minilm", given).value.get
+    inferred = triton.infer("minilm", inputs_of(given), headers=dict(server.headers)).as_numpy
+    for output in (ran, inferred, *asyncio.run(both_async())):
+        np.testing.assert_allclose(
+            output("last_hidden_state"), expected, rtol=0, atol=1e-4, strict=True
+        )
