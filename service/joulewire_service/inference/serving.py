@@ -5,11 +5,10 @@ import logging
 import time
 from pathlib import Path
 
-from joulewire_tracer.onnx import read_model
-
 from joulewire_protocol.errors import BusyError, JoulewireError
 from joulewire_service.inference.repository import Found, find_models
 from joulewire_service.jobs import Order, Service
+from joulewire_tracer.onnx import read_model
 
 log = logging.getLogger(__name__)
 

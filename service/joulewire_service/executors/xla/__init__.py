@@ -13,7 +13,6 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.errors import ComputationError, JoulewireError, LimitError, UnsupportedError
 from joulewire_protocol.graph import Block, Check
 from joulewire_protocol.tensors import Array, TensorType
@@ -79,9 +78,7 @@ class XlaExecutor:
         finally:
             # JAX remembers each operation on each shape, long after the executable has gone.
             jax.clear_caches()
-        return _Executable(
-            compiled, lowering.checks, self._target, sum(each.nbytes for each in arguments)
-        )
+        return _Executable(compiled, lowering.checks, self._target)
 
     def _compiled(self, lowered: Any) -> Any:
         if self.device.kind != "cpu":
@@ -102,10 +99,7 @@ class XlaExecutor:
 
 
 class _Executable:
-    def __init__(
-        self, compiled: Any, checks: Sequence[Check], target: Any, argument_bytes: int
-    ) -> None:
-        self._borrows_much = argument_bytes >= POOLED_BYTES
+    def __init__(self, compiled: Any, checks: Sequence[Check], target: Any) -> None:
         self._compiled = compiled
         self._checks = checks
         self._remote = None if target.platform == "cpu" else target
@@ -117,8 +111,7 @@ class _Executable:
             raise _translated(error, "run") from error
         finally:
             # JAX lets go of borrowed arrays only when the collector runs.
-            if self._borrows_much:
-                gc.collect(0)
+            gc.collect(0)
 
     def _run(self, arguments: Sequence[Any], outputs: Sequence[Array]) -> float:
         upload_seconds = 0.0
