@@ -4,17 +4,21 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from tests.support import execution
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--ray", action="store_true", help="put every server's workers on Ray")
+    parser.addoption("--device", default="cpu", help="where the tests' own xla executor runs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ray: needs a Ray cluster; run by .ci/cluster")
     config.addinivalue_line("markers", "one_machine: left out when the workers are on Ray")
+    execution.device = config.getoption("device")
     if config.getoption("ray"):
         from tests.support import cluster, servers
 

@@ -9,6 +9,7 @@ from joulewire_protocol.graph import Block, Constant, Node
 from joulewire_protocol.tensors import TensorType
 
 EXECUTORS = ("reference", "xla")
+device = "cpu"  # or what `pytest --device` says
 
 
 @cache
@@ -16,7 +17,7 @@ def executor(name):
     if name == "xla":
         from joulewire_service.executors.xla import XlaExecutor
 
-        return XlaExecutor("cpu")
+        return XlaExecutor(device)
     from joulewire_service.executors.reference import ReferenceExecutor
 
     return {"reference": ReferenceExecutor}[name]()

@@ -57,22 +57,31 @@ class Case(NamedTuple):
 
 
 def assert_rows(rows, outputs, least_ulps=0):
+    """Names every row that is wrong."""
     wanted = [(each, expected) for each in rows for expected in each.expected]
+    faults = []
     for (each, expected), actual in zip(wanted, outputs, strict=True):
-        label = f"{each.op} {each.attributes} of {[str(TensorType.of(x)) for x in each.operands]}"
-        assert TensorType.of(actual) == TensorType.of(expected), label
-        if kind_of(expected.dtype) not in "fc":
-            np.testing.assert_array_equal(actual, expected, label)
-            continue
-        limits = ml_dtypes.finfo(expected.dtype)
-        rtol = max(each.ulps, least_ulps) * float(limits.eps)
-        subnormal = min(float(limits.tiny), float(np.finfo(np.float32).tiny))  # XLA flushes them
-        actual, expected = (x.astype(complex) for x in (actual, expected))
-        atol = rtol * each.scale + subnormal
-        np.testing.assert_allclose(actual, expected, rtol, atol, err_msg=label)
-        if each.op in elementwise_cases.EXACT - {"maximum", "minimum"} and not each.ulps:
-            zeros = expected == 0
-            assert (np.signbit(actual.real) == np.signbit(expected.real))[zeros].all(), label
+        try:
+            _assert_row(each, actual, expected, max(each.ulps, least_ulps))
+        except AssertionError as error:
+            operands = [str(TensorType.of(x)) for x in each.operands]
+            faults.append(f"{each.op} {each.attributes} of {operands}: {error}")
+    assert not faults, "\n\n".join(faults)
+
+
+def _assert_row(each, actual, expected, ulps):
+    np.testing.assert_equal(str(TensorType.of(actual)), str(TensorType.of(expected)))
+    if kind_of(expected.dtype) not in "fc":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    limits = ml_dtypes.finfo(expected.dtype)
+    rtol = ulps * float(limits.eps)
+    subnormal = min(float(limits.tiny), float(np.finfo(np.float32).tiny))  # XLA flushes them
+    actual, expected = (x.astype(complex) for x in (actual, expected))
+    np.testing.assert_allclose(actual, expected, rtol, rtol * each.scale + subnormal)
+    if each.op in elementwise_cases.EXACT - {"maximum", "minimum"} and not each.ulps:
+        zeros = expected == 0
+        assert (np.signbit(actual.real) == np.signbit(expected.real))[zeros].all(), "sign of zero"
 
 
 def elementwise(dtype, random_count):
