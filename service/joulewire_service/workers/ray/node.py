@@ -22,7 +22,7 @@ from joulewire_protocol.errors import JoulewireError, UnsupportedError, WorkerLo
 from joulewire_service import logs, settings
 from joulewire_service.energy import Ledger
 from joulewire_service.engine.config import Config
-from joulewire_service.usage import Device, Usage
+from joulewire_service.usage import CPU, Device, Usage
 from joulewire_service.workers.cards import VISIBLE_CARDS
 from joulewire_service.workers.machine import keep_workers
 from joulewire_service.workers.profiles import run_profile
@@ -92,7 +92,10 @@ class _Engine:
             ray.kill(self.actor)
 
     async def call(self, request: dict[str, Any], parcels: list[Parcel]) -> Letter:
-        ticket = self.ledger.begin(self.device) if request["task"]["kind"] == "run" else None
+        task, ticket = request["task"], None
+        if task["kind"] == "run":
+            on_host = task["options"]["executor"] == "reference"
+            ticket = self.ledger.begin(CPU if on_host else self.device)
         try:
             answer, outputs = await self._ask(self.actor.handle.remote(to_json(request), parcels))
             if ticket is not None and (fields := answer.get("result")):
