@@ -5,13 +5,15 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from joulewire_protocol.codecs import BY_NAME
 from joulewire_protocol.errors import MediaTypeError
 from joulewire_protocol.graph.whole import DIGEST_PATTERN
 from joulewire_service.api import schema
-from joulewire_service.api.negotiation import request_codec
 from joulewire_service.api.runs import order_of, service_of, upload_of
 
 router = APIRouter(prefix="/v1/programs")
+_CODECS = {codec.media_type: name for name, codec in BY_NAME.items() if codec.has_fields}
+_CODECS |= dict.fromkeys(schema.ONNX_MEDIA_TYPES, "onnx")
 
 
 @router.get("", summary="List the named programs")
@@ -34,12 +36,15 @@ async def put_program(request: Request, name: str) -> dict[str, Any]:
     """
     if not re.fullmatch(DIGEST_PATTERN, name):
         service_of(request).programs.check_writable(name)
-    content_type = request.headers.get("content-type", "")
-    codec = "onnx" if content_type in schema.ONNX_MEDIA_TYPES else request_codec(content_type).name
-    if codec not in ("bundle", "json", "onnx"):
-        raise MediaTypeError(f"{codec} cannot hold a program; send a bundle, JSON or ONNX")
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type not in _CODECS:
+        given = f"is {media_type!r:.100}" if media_type else "is missing"
+        raise MediaTypeError(
+            f"Content-Type {given}; send a saved program as {BY_NAME['bundle'].media_type}, "
+            "a graph as application/json, or an ONNX model as application/vnd.onnx"
+        )
     with upload_of(request) as upload:
-        order = order_of(request, codec, await upload.read())
+        order = order_of(request, _CODECS[media_type], await upload.read())
         return {"name": name} | await service_of(request).upload(order, name)
 
 

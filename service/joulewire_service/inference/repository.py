@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from joulewire_protocol.errors import StorageError
+
 _TOKEN = re.compile(r"""#[^\n]*|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S""")
 _HONOURED = {"name", "platform", "backend", "default_model_filename", "input", "output"}
 # Within `input` and `output`. The model's own types and shapes are what is checked.
@@ -16,14 +18,23 @@ class Found(NamedTuple):
     path: Path
     version: str = "1"
     ignored: tuple[str, ...] = ()  # settings of config.pbtxt
+    problem: str | None = None  # why its folder could not be searched
 
 
 def find_models(folder: Path) -> Iterator[Found]:
-    for entry in sorted(folder.iterdir()):
-        if entry.is_dir() and not entry.name.startswith("."):
-            yield _in_repository(entry)
-        elif entry.suffix.lower() == ".onnx":
-            yield Found(entry.stem, entry)
+    try:
+        entries = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    except OSError as error:
+        raise StorageError(f"cannot read --models {folder}: {error.strerror}") from None
+    for entry in entries:
+        try:
+            if entry.is_dir():
+                yield _in_repository(entry)
+            elif entry.suffix.lower() == ".onnx":
+                yield Found(entry.stem, entry)
+        except OSError as error:  # as for a volume's lost+found
+            problem = f"cannot read {error.filename or entry}: {error.strerror}"
+            yield Found(entry.name, entry, problem=problem)
 
 
 def _in_repository(folder: Path) -> Found:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 from joulewire_protocol.codecs import Chunks, Limits, Message, json
 from joulewire_protocol.codecs.layout import Reader, bytes_of, check_shape
 from joulewire_protocol.codecs.message import label_of, over_limit
-from joulewire_protocol.errors import PayloadError, UnsupportedError
+from joulewire_protocol.errors import PayloadError, RequestError, UnsupportedError
 from joulewire_protocol.graph.primitive import Naturals
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import DTYPES, Array, DtypeName
@@ -95,8 +95,12 @@ class InferenceRequest(_Part):
     def options(self) -> RunOptions:
         given: dict[str, Any] = {k: v for k, v in self.parameters.items() if k in _RUN_PARAMETERS}
         if microseconds := self.parameters.get("timeout"):
-            scalable = isinstance(microseconds, int | float) and abs(microseconds) < 2**64
-            given["timeout"] = float(microseconds) / 1e6 if scalable else "not a number"
+            if isinstance(microseconds, str) or not 0 < microseconds < 2**64:
+                raise RequestError(
+                    f"the parameter timeout is {microseconds!r:.40}; give a positive number of "
+                    "microseconds"
+                )
+            given["timeout"] = microseconds / 1e6
         return RunOptions.parse(given)
 
     def tensors(self, body: Array, json_bytes: int | None, limits: Limits) -> Message:

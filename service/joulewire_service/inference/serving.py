@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from joulewire_protocol.errors import BusyError, JoulewireError
+from joulewire_protocol.errors import BusyError, JoulewireError, StorageError
 from joulewire_service.inference.repository import Found, find_models
 from joulewire_service.jobs import Order, Service
 from joulewire_tracer.onnx import read_model
@@ -31,6 +31,8 @@ async def serve_models(service: Service, folder: Path) -> None:
 
 
 async def _serve(service: Service, found: Found) -> None:
+    if found.problem:
+        raise StorageError(found.problem)
     data = read_model(found.path)
     body = service.memory.allocate(len(data))
     body.data[:] = data

@@ -122,6 +122,8 @@ class ProgramStore:
         if name in self._cached:
             self._evict(name)
             return
+        if name.startswith("sha256:"):
+            self.get(name)  # not found, unless it is that of a named program
         self.check_writable(name)
         async with self._writing:
             self.get(name)

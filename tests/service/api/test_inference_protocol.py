@@ -19,7 +19,7 @@ from joulewire_protocol.tensors import BFLOAT16, DTYPES
 from joulewire_service.inference.repository import find_models
 from tests.support.arrays import assert_identical
 from tests.support.onnx_models import SENTENCES, minilm_path, onnxruntime_outputs, tokenise
-from tests.support.servers import clean_environment, serving
+from tests.support.servers import clean_environment, expect, serving
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((300, 200), np.float32)
@@ -114,6 +114,19 @@ def test_a_model_is_refused_when_it_is_registered(server, tmp_path):
     assert server.http.get("/v1/programs/refused").status_code == 404
 
 
+def test_a_model_is_taken_by_its_media_type_or_told_which_to_use(server):
+    def put(headers):
+        content = layer().SerializeToString()
+        return server.http.put("/v1/programs/typed", content=content, headers=headers)
+
+    for kind in ("application/octet-stream; charset=binary", "Application/VND.ONNX"):
+        assert put({"content-type": kind}).json()["inputs"][0]["name"] == "x"
+    expect(put({}), 415, "unsupported_media_type", "is missing.*application/vnd.onnx")
+    for kind in ("application/x-www-form-urlencoded", "application/x-npy"):
+        words = f"is '{kind}'.*application/vnd.onnx"
+        expect(put({"content-type": kind}), 415, "unsupported_media_type", words)
+
+
 def test_health_metadata_and_the_index(server, triton):
     auth = server.headers
     assert triton.is_server_live(auth)
@@ -202,6 +215,8 @@ def test_any_named_program_and_every_datatype(server, client, triton):
         ({"outputs": [http.InferRequestedOutput("y", class_count=3)]}, "classification"),
         ({"outputs": [http.InferRequestedOutput("z")]}, "gives y, top"),
         ({"parameters": {"exector": "xla"}}, "exector"),
+        ({"timeout": "5s"}, "timeout is '5s'; give a positive number of microseconds"),
+        ({"timeout": -5}, "timeout is -5; give"),
         ({"inputs": inputs_of({"x": np.ones((1, 300), np.float32)})}, "batch.*300"),
         ({"inputs": inputs_of(feed(1) | {"x": np.ones((1, 3), np.float32)})}, "batch.*300"),
         ({"model_name": "absent"}, "no program 'absent'"),
@@ -231,7 +246,10 @@ def test_a_model_repository_is_served_as_it_stands(tmp_path):
     (models / "layer/config.pbtxt").write_text(CONFIG)
     onnx.save(layer(), models / "plain.onnx")
     (models / "broken.onnx").write_bytes(b"\x08\x09\x3a\xff")
-    assert [found.name for found in find_models(models)] == ["broken", "layer", "plain"]
+    (models / "._plain.onnx").write_bytes(b"\0\5\x16\7")  # macOS leaves these in archives
+    (models / "closed").mkdir()  # unlike a permission, too long a name stops root too
+    (models / "closed/config.pbtxt").write_text(f'default_model_filename: "{"x" * 300}"')
+    assert [found.name for found in find_models(models)] == ["broken", "closed", "layer", "plain"]
 
     with (
         serving(tmp_path, f"--models={models}", "--max-body-bytes=1MiB") as server,
@@ -246,6 +264,8 @@ def test_a_model_repository_is_served_as_it_stands(tmp_path):
             for model in server.http.post("/v2/repository/index").json()
         }
         assert (index["layer"], index["broken"]) == ("READY", "UNAVAILABLE")
+        assert index["closed"] == "UNAVAILABLE"
+        assert "model 'closed' is not served: cannot read" in server.log()
         assert "not honoured: max_batch_size, input.reshape, instance_group\n" in server.log()
         with pytest.raises(jw.RequestError, match="--models"):
             client.unregister("plain")
@@ -254,6 +274,11 @@ def test_a_model_repository_is_served_as_it_stands(tmp_path):
             "/v2/models/plain/infer", content=bomb, headers={"content-encoding": "gzip"}
         )
         assert (reply.status_code, "max_body_bytes" in reply.json()["error"]) == (413, True)
+
+
+def test_a_folder_of_models_that_cannot_be_listed_is_named(tmp_path):
+    with pytest.raises(jw.StorageError, match=r"cannot read --models .*gone: No such file"):
+        list(find_models(tmp_path / "gone"))
 
 
 def test_the_command_line_inspects_and_runs_a_model(server, tmp_path):

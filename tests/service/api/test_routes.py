@@ -59,6 +59,16 @@ def test_a_graph_in_a_body_can_be_named_by_its_digest_next(server, executor):
     assert second.json()["outputs"][0]["data"] == [0]
 
 
+def test_a_digest_that_is_no_longer_held_is_not_found_when_it_is_deleted(server):
+    body = {"inputs": [[1.0]], "graph": graph({"op": "cbrt", "inputs": [0]})}
+    url = "/v1/programs/" + server.http.post("/v1/execute", json=body).json()["report"]["program"]
+    assert server.http.delete(url).status_code == 204
+    expect(server.http.delete(url), 404, "program_not_found", "no program 'sha256:")
+    server.http.put("/v1/programs/root", json={"graph": body["graph"]}).raise_for_status()
+    expect(server.http.delete(url), 400, "invalid_request", "not a program name")
+    assert server.http.get(url).status_code == 200
+
+
 def test_named_tensors_go_to_the_inputs_of_those_names(server):
     subtract = graph({"op": "subtract", "inputs": [0, 1]}, inputs=[{"name": "a"}, {"name": "b"}])
     body = {"graph": subtract, "inputs": [{"name": "b", "data": 1}, {"name": "a", "data": 5}]}
