@@ -8,7 +8,10 @@ import tempfile
 
 from joulewire_protocol.errors import JoulewireError, UnsupportedError
 
-_SERVER_EXTRA = ("fastapi", "uvicorn", "uvloop", "pydantic_settings", "jax", "scipy")
+_SERVER_EXTRA = (
+    *("fastapi", "uvicorn", "uvloop", "httptools", "pydantic_settings", "prometheus_client"),
+    *("jax", "scipy", "cachetools", "threadpoolctl"),
+)
 
 
 def main() -> None:
