@@ -15,7 +15,7 @@ from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_service.engine.calls import Call
 from joulewire_service.engine.config import Config
-from joulewire_service.engine.plans import Planner
+from joulewire_service.engine.plans import Plan, Planner
 from joulewire_service.engine.replies import array_in
 from joulewire_service.usage import Stopwatch, Usage
 
@@ -44,9 +44,7 @@ class Trials:
 
     def warm_up(self, key: str, executor: ExecutorName, precision: Precision) -> dict[str, Any]:
         call, expected = self._current[key]
-        plan, _ = self._planner.plan(call, "auto" if executor == "xla" else executor, precision)
-        if plan.fallback:
-            raise UnsupportedError(plan.fallback)
+        plan = self._plan(call, executor, precision)
         arguments, outputs = call.on(plan.executor), self._blank(plan.outputs)
         for _ in range(2):
             start = time.perf_counter()
@@ -64,7 +62,7 @@ class Trials:
 
     def repeat(self, key: str, executor: ExecutorName, precision: Precision, count: int) -> Usage:
         call, _ = self._current[key]
-        plan, _ = self._planner.plan(call, "auto" if executor == "xla" else executor, precision)
+        plan = self._plan(call, executor, precision)
         arguments, outputs = call.on(plan.executor), self._blank(plan.outputs)
         for output in outputs:
             output.fill(0)  # fresh pages would be billed to the first call
@@ -72,6 +70,13 @@ class Trials:
         for _ in range(count):
             plan.executable(arguments, outputs)
         return Usage(plan.device, stopwatch.stop())
+
+    def _plan(self, call: Call, executor: ExecutorName, precision: Precision) -> Plan:
+        """Through `auto`, so that xla is refused a graph that would take too long to compile."""
+        plan, _ = self._planner.plan(call, "auto" if executor == "xla" else executor, precision)
+        if plan.fallback:
+            raise UnsupportedError(plan.fallback)
+        return plan
 
     def _blank(self, types: Sequence[TensorType]) -> list[Array]:
         return [array_in(self._pool.allocate(tensor.nbytes), tensor) for tensor in types]
