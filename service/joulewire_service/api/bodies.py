@@ -1,8 +1,6 @@
 """Reads each body once, within the limits on its size, on all bodies at once, and on stalling."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 from starlette.requests import ClientDisconnect, Request
@@ -10,27 +8,17 @@ from starlette.requests import ClientDisconnect, Request
 from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.codecs.message import over_limit
 from joulewire_protocol.errors import BusyError, StalledBodyError
-from joulewire_service.api.connection import READ_INTO
+from joulewire_service.api.connection import Connection
 from joulewire_service.api.negotiation import header_of
+from joulewire_service.api.responses import CONNECTION
 from joulewire_service.memory import Buffer, Memory
 from joulewire_service.settings import Settings
-
-_WATCH_AFTER_SECONDS = 0.02  # watching for a disconnect costs more than a small job does
 
 
 class Bodies:
     def __init__(self, settings: Settings, memory: Memory) -> None:
         self.settings, self.memory = settings, memory
         self.inflight_bytes = 0
-
-    @contextmanager
-    def holding(self, size: int) -> Iterator[None]:
-        """Count a reply, which is too late to refuse, against new bodies."""
-        self.inflight_bytes += size
-        try:
-            yield
-        finally:
-            self.inflight_bytes -= size
 
 
 class Upload:
@@ -42,7 +30,7 @@ class Upload:
     def __init__(self, request: Request, bodies: Bodies) -> None:
         self._request, self._bodies, self._settings = request, bodies, bodies.settings
         self._size = 0
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._connection: Connection | None = request.scope.get(CONNECTION)
         self._left = False
 
     def __enter__(self) -> Self:
@@ -50,8 +38,8 @@ class Upload:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self._bodies.inflight_bytes -= self._size
-        if self._watcher is not None:
-            self._watcher.cancel()
+        if self._connection:
+            self._connection.on_loss = None
         if self._left and kind is asyncio.CancelledError and not self._task.uncancel():
             raise ClientDisconnect
 
@@ -64,16 +52,17 @@ class Upload:
                 f"the body made no progress for stall_seconds={self._settings.stall_seconds:g}; "
                 "send as many bytes as Content-Length says"
             ) from None
-        if task := asyncio.current_task():
-            self._task = task
-            self._watcher = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
+        if self._connection and (task := asyncio.current_task()):
+            if self._connection.lost:
+                raise ClientDisconnect
+            self._task, self._connection.on_loss = task, self._on_loss
         return body
 
     async def _read(self, size: int) -> Buffer:
         self._reserve(size)
         body = self._bodies.memory.allocate(size)
-        read_into = self._request.scope.get(READ_INTO)
-        if size and read_into and (filled := read_into(self._request.scope, body.data)):
+        connection = self._connection
+        if size and connection and (filled := connection.read_into(self._request.scope, body.data)):
             if not await filled:
                 raise ClientDisconnect
             return body
@@ -115,11 +104,6 @@ class Upload:
             )
         self._bodies.inflight_bytes, self._size = others + size, size
 
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
-
-    async def _watch(self) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+    def _on_loss(self) -> None:
         self._left = True
         self._task.cancel()

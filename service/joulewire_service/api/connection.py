@@ -1,7 +1,7 @@
 """Uvicorn's HTTP connection, with a few additions. This file alone leans on its internals.
 
-A body is read from the socket straight into its buffer, a small reply is one packet, headers are
-limited in size, and a peer that has stalled is dropped. The app works without it, only more slowly.
+A body is read from the socket straight into its buffer, a reply is one write, headers are limited
+in size, and a peer that has stalled or left is noticed. The app works without it, only more slowly.
 """
 
 import asyncio
@@ -10,42 +10,45 @@ from functools import partial
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from joulewire_protocol.codecs.message import over_limit
-from joulewire_service.api.responses import problem
+from joulewire_service.api.responses import CONNECTION, WHOLE_REPLY, problem
 
-READ_INTO = "joulewire.read_into"  # the scope's key for `Connection.read_into`
 _SCRATCH = memoryview(bytearray(64 * 1024))  # each read is parsed before the next one is made
 
 
-class _OnePacket:
-    """A transport that sends a reply's head with its body, so that the client wakes only once."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = b""  # None once it has been sent
-        self.close, self.is_closing = transport.close, transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._transport.write(data)
-        elif self._head:
-            head, self._head = self._head, None
-            self._transport.writelines([head, data])
-        elif data.startswith(b"HTTP/1.1 100"):
-            self._transport.write(data)
-        else:
-            self._head = data
+class _Cycle(RequestResponseCycle):
+    async def send(self, message: Any) -> None:
+        """A whole reply leaves in one write, so that the client wakes only once."""
+        if message["type"] != WHOLE_REPLY:
+            return await super().send(message)
+        if self.disconnected:
+            return None
+        headers = self.default_headers + message["headers"]
+        if not self.keep_alive:
+            headers.append((b"connection", b"close"))
+        head = STATUS_LINE[message["status"]] + b"\r\n".join(map(b": ".join, headers)) + b"\r\n\r\n"
+        self.response_started = True
+        self.transport.writelines([head, *message["chunks"]])
+        if self.flow.write_paused:
+            await self.flow.drain()
+        self.response_complete = True
+        if not self.keep_alive:
+            self.transport.close()
+        return self.on_response()
 
 
 class _Http(HttpToolsProtocol):
     head_bytes: int | None = 0  # read so far of the next request's head; None during a body
     requests = 0
-    read_into: Callable[..., Any]
+    connection: "Connection"
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
@@ -67,10 +70,16 @@ class _Http(HttpToolsProtocol):
             return
         self.head_bytes = None
         self.requests += 1
-        cast(dict[str, Any], self.scope)[READ_INTO] = self.read_into
+        cast(dict[str, Any], self.scope)[CONNECTION] = self.connection
         super().on_headers_complete()
-        if self.scope["method"] == "POST":  # whose reply always has a body to follow its head
-            self.cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
+        self.cycle.__class__ = _Cycle  # uvicorn has no option for it
+
+    def on_response_complete(self) -> None:
+        """As uvicorn's, less its timer for an idle connection: `Connection` has one for all."""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
@@ -84,7 +93,9 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self, max_header_bytes: int, stall_seconds: float, **arguments: Any) -> None:
         self._max_header_bytes, self._stall_seconds = max_header_bytes, stall_seconds
         self._http = _Http(**arguments)
-        self._http.read_into = self.read_into
+        self._http.connection = self
+        self.lost = False
+        self.on_loss: Callable[[], None] | None = None
         self._unfilled: memoryview | None = None
         self._filled: asyncio.Future[bool] | None = None
         self._progress = 0
@@ -146,6 +157,9 @@ class Connection(asyncio.BufferedProtocol):
         self._watchdog.cancel()
         self._end_body(False)
         self._http.connection_lost(exc)
+        self.lost = True
+        if self.on_loss:
+            self.on_loss()
 
     def pause_writing(self) -> None:
         self._http.pause_writing()

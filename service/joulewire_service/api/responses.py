@@ -7,10 +7,11 @@ from http import HTTPStatus
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.errors import JoulewireError
 
 PROBLEM_MEDIA_TYPE = "application/problem+json"
+CONNECTION = "joulewire.connection"  # the scope's key for a `Connection`, which takes this message:
+WHOLE_REPLY = "joulewire.whole_reply"
 _TLS_SLICE_BYTES = 256 * 1024
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
@@ -33,18 +34,21 @@ class ChunksResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         head = {"status": self.status_code, "headers": self.raw_headers}
-        await send({"type": "http.response.start", **head})
-        if self.size < POOLED_BYTES:
-            await send({"type": "http.response.body", "body": b"".join(self.chunks)})
-            return
-        with scope["state"]["bodies"].holding(self.size):
+        bodies = scope["state"]["bodies"]
+        bodies.inflight_bytes += self.size  # too late to refuse, but it counts against new bodies
+        try:
+            if CONNECTION in scope and (scope["scheme"] == "http" or self.size < _TLS_SLICE_BYTES):
+                await send({"type": WHOLE_REPLY, "chunks": self.chunks, **head})
+                return
+            await send({"type": "http.response.start", **head})
             # TLS would encrypt all that it is given at once, out of sight of flow control.
-            step = _TLS_SLICE_BYTES if scope["scheme"] == "https" else self.size
             for chunk in self.chunks:
-                for start in range(0, len(chunk), step):
-                    piece = memoryview(chunk)[start : start + step]
+                for start in range(0, len(chunk), _TLS_SLICE_BYTES):
+                    piece = memoryview(chunk)[start : start + _TLS_SLICE_BYTES]
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})  # returns once the rest has been written
+        finally:
+            bodies.inflight_bytes -= self.size
 
 
 def problem(error: JoulewireError, path: str, headers: Mapping[str, str] | None = None) -> Response:
