@@ -220,7 +220,7 @@ def _primitive(
         case graph.Scatter():
             return movement.scatter(node, platform, *arrays)
         case graph.Reduce():
-            return reductions.reduce(node, *arrays)
+            return reductions.reduce(node, platform, *arrays)
         case graph.ArgReduce():
             return reductions.arg_reduce(node, *arrays)
         case graph.Cumulative():

@@ -13,9 +13,11 @@ from joulewire_protocol import graph
 from joulewire_protocol.graph.primitive import is_half
 from joulewire_protocol.graph.reductions import OperandPrecision
 from joulewire_protocol.tensors import DTYPES, Shape, TensorType
+from joulewire_service.executors.xla.reductions import reduced
 from joulewire_service.executors.xla.values import Value
 
 _LONG_SUM = 4096  # terms
+_LARGE_MATRIX = 2**20  # elements; a smaller one stays in the cache
 _LARGEST_UNFOLDED_WINDOW = 49  # elements; each is one more slice to compile
 _LARGE_IMAGE = 1024  # elements; a barrier would slow a loop over smaller ones
 _LARGEST_UNFOLDED_BYTES = 2**28
@@ -76,22 +78,31 @@ def dot_general(
         for role in (summed_names, batch_names)
     )
     dot = partial(lax.dot_general, dimension_numbers=numbers)
-    if platform == "cpu" and _is_long_vector_sum(x, y, *numbers):
+    is_computed = isinstance((lhs if x.size > y.size else rhs).node, graph.Unary | graph.Binary)
+    if platform == "cpu" and _is_better_summed(x, y, is_computed, *numbers):
         dot = partial(_sum_of_products, x_names, y_names, order)
     product = _at_precision(dot, node.precision, platform, x, y).astype(result.dtype)
     product = lax.transpose(product, [order.index(name) for name in sorted(order)])
     return lax.broadcast_in_dim(product, result.shape, sorted(order))
 
 
-def _is_long_vector_sum(x: Array, y: Array, summed: Any, batch: Any) -> bool:
-    """Whether a CPU would add many terms one by one, which loses 3 of float32's 7 digits."""
+def _is_better_summed(x: Array, y: Array, is_computed: bool, summed: Any, batch: Any) -> bool:
+    """Whether a product with a vector should be a reduction on a CPU.
+
+    A product may add many terms one by one, which loses 3 of float32's 7 digits. And it first
+    writes out a matrix that is computed, such as `1.5 * a`, where a reduction would not.
+    """
     depth = math.prod(x.shape[axis] for axis in summed[0])
     vector_size = depth * math.prod(x.shape[axis] for axis in batch[0])
     matrix, summed_axes = (x, summed[0]) if x.size > y.size else (y, summed[1])
-    if depth < _LONG_SUM or min(x.size, y.size) > vector_size:
+    if min(x.size, y.size) > vector_size:
         return False
-    along_rows = matrix.ndim - 1 in summed_axes  # then it keeps several partial sums
-    return matrix.size == vector_size or not (along_rows or x.dtype == np.float64)
+    along_rows = matrix.ndim - 1 in summed_axes  # then a product keeps several partial sums
+    if is_computed and matrix.size >= _LARGE_MATRIX and along_rows and depth % 64 == 0:
+        return True
+    return depth >= _LONG_SUM and (
+        matrix.size == vector_size or not (along_rows or x.dtype == np.float64)
+    )
 
 
 def _sum_of_products(
@@ -103,7 +114,8 @@ def _sum_of_products(
     names = x_names + [name for name in y_names if name not in x_names]
     x = x.reshape(x.shape + (1,) * (len(names) - x.ndim))
     y = lax.broadcast_in_dim(y, x.shape, [names.index(name) for name in y_names])
-    total = lax.reduce_sum(x * y, [axis for axis, name in enumerate(names) if name not in order])
+    summed = [axis for axis, name in enumerate(names) if name not in order]
+    total = reduced(x * y, "add", summed, "cpu")
     left = [name for name in names if name in order]
     return lax.transpose(total, [left.index(name) for name in order])
 

@@ -1,6 +1,7 @@
 """Primitives that combine or order elements along axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from joulewire_protocol import graph
 from joulewire_protocol.tensors import Dtype, kind_of
 from joulewire_service.executors.xla.elementwise import widened
 
+_PARTS = 8
+_LARGE = 2**15  # elements; a barrier would slow a loop over fewer
 _COMBINERS: dict[graph.Combine, Callable[..., Array]] = {
     "add": lax.add, "multiply": lax.mul, "maximum": lax.max, "minimum": lax.min,
     "and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor,
@@ -30,11 +33,21 @@ def _identity(combine: graph.Combine, dtype: Dtype) -> Any:
     return np.array(np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max, dtype)
 
 
-def reduce(node: graph.Reduce, x: Array) -> Array:
-    wide = widened(x)
-    identity = _identity(node.combine, wide.dtype)
-    result: Array = lax.reduce(wide, identity, _COMBINERS[node.combine], node.dimensions)
-    return result.astype(x.dtype)
+def reduce(node: graph.Reduce, platform: str, x: Array) -> Array:
+    return reduced(widened(x), node.combine, node.dimensions, platform).astype(x.dtype)
+
+
+def reduced(x: Array, combine: graph.Combine, axes: Sequence[int], platform: str) -> Array:
+    """A CPU walks along a row one element at a time, but combines its parts with vectors."""
+    along = partial(
+        lax.reduce, init_values=_identity(combine, x.dtype), computation=_COMBINERS[combine]
+    )
+    if platform == "cpu" and x.size >= _LARGE and tuple(axes) == (x.ndim - 1,):
+        while x.shape[-1] % _PARTS == 0 and x.shape[-1] >= _PARTS**2:
+            parts = along(x.reshape(*x.shape[:-1], _PARTS, -1), dimensions=axes)
+            x = lax.optimization_barrier(parts)  # type: ignore[no-untyped-call]
+    result: Array = along(x, dimensions=axes)
+    return result
 
 
 def arg_reduce(node: graph.ArgReduce, x: Array) -> Array:
