@@ -24,6 +24,8 @@ def branch(a):
     return a if a.sum() > 0 else -a
 def broken(a): return a + undefined
 def affine(a, scale=2, shift=0): return a * scale + shift
+def mixed(a): return None, a, "text", 3, {"b": -a}
+def huge(a): return a, 2**70
 """
 
 
@@ -92,6 +94,9 @@ def test_tensors_named_like_parameters_go_to_them(command):
 def test_outputs_are_named_after_the_result(command):
     command("run kernels.py:both a.npy -o out.npz --verify")
     assert list(np.load("out.npz")) == ["sum", "parts.0", "parts.1"]
+    command("run kernels.py:mixed a.npy -o out.npz")
+    assert list(np.load("out.npz")) == ["arr_0", "arr_1", "4.b"]
+    assert_identical(np.load("out.npz")["4.b"], -A)
     printed = json.loads(command("run kernels.py:clear a.npy --json --executor reference"))
     assert printed["report"]["executor"] == "reference"
     assert printed["outputs"][0]["name"] == "a"
@@ -127,6 +132,7 @@ def test_a_failed_verification_exits_with_1_and_writes_nothing(command, tmp_path
         ("run kernels.py:branch a.npy", "kernels.py:9"),
         ("run kernels.py:broken a.npy", "a + undefined"),
         ("run kernels.py:both a.npy -o out.npy", "exactly one tensor"),
+        ("run kernels.py:huge a.npy --json", "error: output 1 has dtype object"),
         ("run matmul a.npy b.npy --fast", "no option --fast"),
         ("run a.npy b.npy", "not a bundle"),
         ("run unheard-of a.npy", "no program 'unheard-of'"),

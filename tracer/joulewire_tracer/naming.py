@@ -9,9 +9,9 @@ from joulewire_tracer.structure import Branch, Leaf, Tree
 def output_names(signature: Signature) -> list[list[str]]:
     """For each output of the graph, the paths of keys and fields by which the result holds it."""
     names: list[list[str]] = [[] for _ in range(signature.output_count)]
-    for path, leaf in _paths(signature.result, ()):
-        if any(isinstance(step, str) for step in path):
-            names[output_of(leaf, signature)].append(".".join(map(str, path)))
+    for name, leaf in named_leaves(signature.result):
+        if name is not None:
+            names[output_of(leaf, signature)].append(name)
     return names
 
 
@@ -21,10 +21,12 @@ def output_of(leaf: Leaf, signature: Signature) -> int:
     return leaf.index
 
 
-def _paths(tree: Tree, path: tuple[int | str, ...]) -> Iterator[tuple[tuple[int | str, ...], Leaf]]:
+def named_leaves(tree: Tree, path: tuple[int | str, ...] = ()) -> Iterator[tuple[str | None, Leaf]]:
+    """Each leaf with its dotted path, or with None if no key or field leads to it."""
     if isinstance(tree, Leaf):
-        yield path, tree
+        named = any(isinstance(step, str) for step in path)
+        yield ".".join(map(str, path)) if named else None, tree
     elif isinstance(tree, Branch):
         keys: list[int | str] = [*map(str, tree.key_values())] or [*range(len(tree.items))]
         for key, item in zip(keys, tree.items, strict=True):
-            yield from _paths(item, (*path, key))
+            yield from named_leaves(item, (*path, key))

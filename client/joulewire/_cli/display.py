@@ -17,33 +17,31 @@ from joulewire._targets import Target
 from joulewire_protocol.codecs import Message, json
 from joulewire_protocol.errors import JoulewireError, UnsupportedError
 from joulewire_protocol.reports import Report
-from joulewire_protocol.tensors import TensorType
-from joulewire_tracer.structure import container_kind
+from joulewire_protocol.tensors import TensorType, as_tensor
+from joulewire_tracer.naming import named_leaves
+from joulewire_tracer.structure import Fixed, Leaf, Tree, describe
 
 _POLL_SECONDS = 0.5
 
 
 def named_outputs(value: Any) -> dict[str, Any]:
     """The tensors in a result, named by their keys and fields where they have any."""
+    tensors: list[Any] = []
+
+    def collect(item: Any) -> Tree:
+        if isinstance(item, str | None) and (text := Fixed.of(item)):
+            return text
+        label = f"output {len(tensors)}"
+        tensors.append(item if isinstance(item, ResidentTensor) else as_tensor(item, label))
+        return Leaf(kind="array", index=len(tensors) - 1)
+
     outputs = {}
-    for index, (path, tensor) in enumerate(_leaves(value, ())):
-        named = any(isinstance(step, str) for step in path)
-        name = ".".join(map(str, path)) if named else default_name(index)
+    for path, leaf in named_leaves(describe(value, collect)):
+        name = default_name(leaf.index) if path is None else path
         if name in outputs:
             raise UnsupportedError(f"two outputs would both be named {name!r}; rename a key")
-        outputs[name] = tensor
+        outputs[name] = tensors[leaf.index]
     return outputs
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    kind = container_kind(value)
-    if kind is None:
-        if value is not None and not isinstance(value, str):
-            yield path, value if isinstance(value, ResidentTensor) else np.asarray(value)
-        return
-    keyed = value._asdict() if kind == "namedtuple" else value
-    for key, item in enumerate(value) if kind in ("tuple", "list") else keyed.items():
-        yield from _leaves(item, (*path, key if kind in ("tuple", "list") else str(key)))
 
 
 def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
