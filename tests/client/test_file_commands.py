@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import typer
 from typer.testing import CliRunner
 
@@ -63,6 +64,16 @@ def test_compare_pairs_by_name_and_misses_no_tensor():
     assert run("compare a.npz d.npy")[0] == run("compare d.npy a.npz")[0] == 1
     with pytest.raises(RequestError, match="rtol"):
         run("compare a.npz a.npz --rtol nan")
+
+
+def test_compare_pairs_default_names_that_another_library_reordered():
+    tensors = {"arr_0": GRID, "arr_1": GRID.astype(float)}
+    np.savez("a.npz", **tensors)
+    safetensors.numpy.save_file(tensors, "b.safetensors")
+    assert list(read("b.safetensors")) == ["arr_1", "arr_0"]
+    assert run("compare a.npz b.safetensors")[0] == 0
+    write("swapped.npz", {"arr_1": GRID, "arr_0": GRID.astype(float)})
+    assert run("compare a.npz swapped.npz")[0] == 1
 
 
 @pytest.mark.parametrize("names", [("a.ckhd", "b.npy"), ("b.npy", "a.ckhd")])

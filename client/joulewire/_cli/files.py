@@ -52,7 +52,8 @@ def compare(
     """
     options = RunOptions.parse({"rtol": rtol, "atol": atol, "max_mismatches": max_mismatches})
     ours, theirs = open_file(actual).tensors(), open_file(expected).tensors()
-    if len(ours) == len(theirs) and not (_has_names(ours) and _has_names(theirs)):
+    by_name = ours.keys() == theirs.keys() or (_has_names(ours) and _has_names(theirs))
+    if len(ours) == len(theirs) and not by_name:
         names = list(ours if _has_names(ours) else theirs)
         ours, theirs = (dict(zip(names, each.values(), strict=True)) for each in (ours, theirs))
     # Choosing `atol` takes a pass of its own over the floats.
