@@ -1,6 +1,7 @@
 """The commands that need a server."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import joulewire as jw
+from docs.generate_graph import PAGE
 from joulewire._cli import main
 from tests.support.arrays import assert_identical
 from tests.support.servers import clean_environment
@@ -111,6 +113,14 @@ def test_registered_and_saved_programs(command, constant):
         command(f"run {program} b.npy a.npy {constant} -o out.npy")
         assert_identical(np.load("out.npy"), (B - A) * 3)
     assert "constant 3" in command("run difference a.npy b.npy 4", 2)
+
+
+def test_the_graph_of_the_manual_runs_from_a_file(command, tmp_path):
+    (tmp_path / "graph.json").write_text(re.search(r"```json(.*?)```", PAGE.read_text(), re.S)[1])
+    np.savez("inputs.npz", w=np.float32([[5], [6]]), x=np.float32([[1, 2], [3, -4]]))
+    command("run graph.json inputs.npz -o out.npy")
+    assert_identical(np.load("out.npy"), np.float32([[17], [0]]))
+    assert "graph.json: a program" in command("inspect graph.json")
 
 
 def test_a_failed_verification_exits_with_1_and_writes_nothing(command, tmp_path):

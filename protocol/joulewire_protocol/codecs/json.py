@@ -112,11 +112,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _split(document: Any) -> tuple[list[Any], dict[str, Any]]:
-    """The tensors and the other fields of a document, which may also be just its tensors."""
+    """The tensors and the other fields of a document, which may be only tensors or a graph."""
     if type(document) is list and document and type(document[0]) is dict:
         return document, {}
     if type(document) is not dict or "data" in document:
         return [document], {}
+    if document.keys() >= {"version", "nodes", "outputs"}:
+        return [], {"graph": document}
     key = "outputs" if "outputs" in document and "inputs" not in document else "inputs"
     entries = document.pop(key, [] if "graph" in document else None)
     if unknown := document.keys() - _FIELDS:
