@@ -28,6 +28,7 @@ def broken(a): return a + undefined
 def affine(a, scale=2, shift=0): return a * scale + shift
 def mixed(a): return None, a, "text", 3, {"b": -a}
 def huge(a): return a, 2**70
+def loud(a): print("tracing"); return -a
 """
 
 
@@ -152,6 +153,21 @@ def test_mistakes_exit_with_2_and_name_the_cause(command, line, words):
     assert words in command(line, 2)
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("both a.npy -o out.npy", "exactly one tensor, not 3"),
+        ("product a.npy b.npy -o out.ref", "tensor 0 is float32"),
+        ("clear a.npy -o out.ref", "('a') is float32"),
+    ],
+)
+def test_a_file_that_cannot_hold_the_outputs_is_refused_before_the_run(
+    command, monkeypatch, line, words
+):
+    monkeypatch.setattr(jw.Client, "run", lambda *_, **__: pytest.fail("it ran"))
+    assert words in command(f"run kernels.py:{line}", 2)
+
+
 def test_profile_draws_and_holds_to_a_budget(command, tmp_path):
     said = command("profile matmul a.npy b.npy --tolerance 1e-4 --max-joules 1e-12 --plot p.png", 1)
     assert "over --max-joules" in said
@@ -169,6 +185,9 @@ def test_run_over_a_folder(command, tmp_path):
         assert_identical(np.load(f"out/x{step}.npy"), A * step - B)
     lines = command("run kernels.py:difference in out --json").splitlines()
     assert [json.loads(line)["name"] for line in lines] == [f"x{step}" for step in range(6)]
+    assert command("run kernels.py:loud in -o negated").count("tracing") == 6
+    command("run kernels.py:clear in -o cleared")
+    assert_identical(np.load("cleared/x2.npy"), np.vstack([0 * A[:1], 2 * A[1:]]))
     assert "would replace the inputs" in command("run identity in -o in", 2)
     np.save("in/x3.npy", A[:, :2])
     assert "error: x3: matmul cannot" in command("run matmul in b.npy -o again", 2)
@@ -177,3 +196,6 @@ def test_run_over_a_folder(command, tmp_path):
         "x1.npy",
         "x2.npy",
     ]
+    (tmp_path / "in/x4.npy").write_text("damaged")
+    assert "error: x4: cannot read" in command("run kernels.py:loud in -o negated", 2)
+    assert "x4" not in command("run matmul in b.npy -o again", 2)

@@ -26,7 +26,7 @@ from joulewire_protocol.errors import (
     StorageError,
     UnsupportedError,
 )
-from joulewire_protocol.tensors import BFLOAT16, DTYPES, TensorType
+from joulewire_protocol.tensors import BFLOAT16, DTYPES
 from tests.support import vectors
 from tests.support.arrays import arrays, assert_identical
 from tests.support.mutation import mutate
@@ -170,14 +170,14 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch, suffix):
 
 
 def test_a_write_can_be_refused_before_there_are_values(tmp_path):
-    half = TensorType(BFLOAT16, (2,))
-    check_writable(tmp_path / "x.jwb", [half, half])
+    half = np.empty((), BFLOAT16)
+    check_writable(tmp_path / "x.jwb", {"x": half, "y": half})
     with pytest.raises(UnsupportedError, match=r"\('y'\) is bfloat16.*use .safetensors, .jwb"):
         check_writable(tmp_path / "x.npz", {"y": half})
     with pytest.raises(StorageError, match="no directory"):
-        check_writable(tmp_path / "missing" / "x.jwb")
+        check_writable(tmp_path / "missing" / "x.jwb", {})
     with pytest.raises(StorageError, match="is a directory"):
-        check_writable(tmp_path)
+        check_writable(tmp_path, {})
     assert not list(tmp_path.iterdir())
 
 

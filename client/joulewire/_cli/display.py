@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from joulewire._client import Client
 from joulewire._files.formats import default_name
 from joulewire._resident import ResidentTensor
+from joulewire._results import plain_signature, value_without_writing
 from joulewire._targets import Target
 from joulewire_protocol.codecs import Message, json
 from joulewire_protocol.errors import JoulewireError, UnsupportedError
@@ -49,6 +50,15 @@ def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
         return {}
     flat = target.signature.flatten(given)
     return {target.inputs[i].name or default_name(i): flat[i] for i in target.signature.written}
+
+
+def expected_outputs(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
+    """Arrays with the names and dtypes of a run's outputs; none if those follow the inputs'."""
+    if target.output_dtypes is None:
+        return {}
+    arrays = [np.empty((), dtype) for dtype in target.output_dtypes]
+    value = value_without_writing(target.signature or plain_signature(len(arrays)), arrays)
+    return named_outputs(value) or written_arguments(target, given)
 
 
 def show(

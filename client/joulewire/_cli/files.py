@@ -85,7 +85,7 @@ def convert(
 
     The formats are .npy, .npz, .safetensors, .ckhd, .ref, .jwb and .json.
     """
-    check_writable(target)
+    check_writable(target, {})
     tensors = read(source)
     write(target, tensors)
     typer.echo(f"wrote {_counted(len(tensors), 'tensor')} to {target}")

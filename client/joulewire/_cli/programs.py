@@ -12,8 +12,15 @@ import typer
 
 from joulewire._cli import arguments, folders
 from joulewire._cli.arguments import Value
-from joulewire._cli.display import named_outputs, show, showing_progress, written_arguments
+from joulewire._cli.display import (
+    expected_outputs,
+    named_outputs,
+    show,
+    showing_progress,
+    written_arguments,
+)
 from joulewire._client import Client
+from joulewire._core import frozen
 from joulewire._files import check_writable, write
 from joulewire._local import local
 from joulewire._plot import plot as draw
@@ -36,7 +43,7 @@ ProgramWord = Annotated[
     ),
 ]
 InputWords = Annotated[
-    list[str] | None, typer.Argument(metavar="INPUT...", help="Tensor files and numbers.")
+    list[str] | None, typer.Argument(metavar="INPUT", help="Tensor files and numbers.")
 ]
 Url = Annotated[
     str | None,
@@ -77,8 +84,11 @@ def run(
         _run_many(arguments.find_program(program), batches, output, url, as_json, options)
         return
     if output:
-        check_writable(output)
-    with _opened(program, inputs, url) as (client, runnable, target, given):
+        check_writable(output, {})
+    with _opened(program, inputs, url) as (client, runnable, given):
+        target = _target(client, runnable)
+        if output:
+            check_writable(output, expected_outputs(target, given))
         try:
             result = client.run(runnable, *given, **options)
         except VerificationError as error:
@@ -100,23 +110,26 @@ def _run_many(
     options: dict[str, Any],
 ) -> None:
     """Stops at the first run that fails; the outputs of those before it are written."""
-    under_way: deque[tuple[Target, tuple[Any, ...]]] = deque()
+    under_way: deque[tuple[Any, ...]] = deque()
     names = list(batches)
 
     def each() -> Iterator[tuple[Any, ...]]:
         for name in names:
-            with _blaming(name):
-                program, given = _traced(runnable, values := arguments.read_values(batches[name]))
-                under_way.append(_fitted(client, program, given, values))
-            yield under_way[-1][1]
+            values = arguments.read_values(batches[name])
+            if isinstance(runnable, Program | str):
+                under_way.append(arguments.for_program(_target(client, runnable), values))
+            else:
+                under_way.append(arguments.for_function(runnable, values))
+            yield under_way[-1]
 
     with Client(url) if _url(url) else local() as client:
         bar = bool(folder) and not as_json and sys.stderr.isatty()
         results = client.map(runnable, _Counted(each(), len(names)), progress=bar, **options)
         for name in names:
             with _blaming(name):
-                result, (target, given) = next(results), under_way.popleft()
-                outputs = named_outputs(result.value) or written_arguments(target, given)
+                result, given = next(results), under_way.popleft()
+                if not (outputs := named_outputs(result.value)):
+                    outputs = written_arguments(_target(client, frozen(runnable, given)), given)
                 if folder:
                     folders.write_into(folder, name, outputs)
             if as_json or not folder:
@@ -160,7 +173,7 @@ def profile(
     timeout: Timeout = None,
 ) -> None:
     """Measure a program's time, energy and error on each executor and precision."""
-    with _opened(program, inputs, url) as (client, runnable, _, given), showing_progress(client):
+    with _opened(program, inputs, url) as (client, runnable, given), showing_progress(client):
         measured = client.profile(runnable, *given, tolerance=tolerance, timeout=timeout)
     typer.echo(measured.model_dump_json() if as_json else measured)
     if not measured.rows:
@@ -202,19 +215,19 @@ def _traced(runnable: Runnable, values: Sequence[Value]) -> tuple[Program | str,
 @contextmanager
 def _opened(
     program: str, inputs: Sequence[str] | None, url: str | None
-) -> Iterator[tuple[Client, Program | str, Target, tuple[Any, ...]]]:
+) -> Iterator[tuple[Client, Program | str, tuple[Any, ...]]]:
     """Mistakes in the files show before any server is started."""
     found, values = arguments.find_program(program), arguments.read_values(inputs or ())
     runnable, given = _traced(found, values)
     with Client(url) if _url(url) else local(workers=1) as client:
-        yield client, runnable, *_fitted(client, runnable, given, values)
+        if given is None:
+            given = arguments.for_program(_target(client, runnable), values)
+        yield client, runnable, given
 
 
-def _fitted(
-    client: Client, program: Program | str, given: tuple[Any, ...] | None, values: Sequence[Value]
-) -> tuple[Target, tuple[Any, ...]]:
-    target = client._drive(client._core.targets.resolve(program))
-    return target, arguments.for_program(target, values) if given is None else given
+def _target(client: Client, program: Program | str) -> Target:
+    """The server's description. `client.programs()` lacks digests and unnamed programs."""
+    return client._drive(client._core.targets.resolve(program))
 
 
 def _over_budget(measured: Profile, max_joules: float | None) -> str | None:

@@ -1,7 +1,7 @@
 """Writing a tensor file, or refusing before anything is touched."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from joulewire._files.reading import naming
 from joulewire_protocol.atomic import replacing
 from joulewire_protocol.codecs.message import is_text, label_of
 from joulewire_protocol.errors import StorageError, UnsupportedError
-from joulewire_protocol.tensors import TensorType, as_tensor
+from joulewire_protocol.tensors import Array, as_tensor
 
 
 def write(path: str | os.PathLike[str], tensors: Any) -> None:
@@ -25,17 +25,13 @@ def write(path: str | os.PathLike[str], tensors: Any) -> None:
             name: as_tensor(value, f"tensor {name!r:.80}")
             for name, value in _named(tensors).items()
         }
-    check_writable(path, {name: TensorType.of(array) for name, array in arrays.items()})
+    check_writable(path, arrays)
     with replacing(path) as file, naming(path, "write"):
         format_of(path).save(file, arrays)
 
 
-def check_writable(
-    path: str | os.PathLike[str], types: Mapping[str, TensorType] | Sequence[TensorType] = ()
-) -> None:
-    """Raises what `write` would for tensors of these types; with none, checks only the path."""
-    path = Path(path)
-    named = _named(types)
+def check_writable(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Raises what `write` would for arrays like these; with none, checks only the path."""
     with naming(path, "write"):
         if path.exists() and not path.is_file():
             raise StorageError("it is a directory or a device, not a file")
@@ -45,23 +41,23 @@ def check_writable(
             raise StorageError(f"there is no directory {folder}")
         if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
             raise StorageError("Permission denied")
-        for name in named:
+        for name in arrays:
             if not is_text(name) or name == "__metadata__":
                 raise UnsupportedError(
                     f"{name!r:.80} cannot name a tensor; use printable text of up to 1,000 letters"
                 )
-        if refusal := _refusal(chosen, named):
-            others = [suffix for suffix, each in FORMATS.items() if not _refusal(each, named)]
+        if refusal := _refusal(chosen, arrays):
+            others = [suffix for suffix, each in FORMATS.items() if not _refusal(each, arrays)]
             raise UnsupportedError(f"{refusal}; use {', '.join(others)}")
 
 
-def _refusal(chosen: Format, types: Mapping[str, TensorType]) -> str | None:
-    if len(types) > 1 and not chosen.holds_several:
-        return f"{chosen.suffix} holds exactly one tensor, not {len(types)}"
-    for index, (name, (dtype, _)) in enumerate(types.items()):
-        if dtype.name not in chosen.dtypes:
+def _refusal(chosen: Format, arrays: Mapping[str, Array]) -> str | None:
+    if len(arrays) > 1 and not chosen.holds_several:
+        return f"{chosen.suffix} holds exactly one tensor, not {len(arrays)}"
+    for index, (name, array) in enumerate(arrays.items()):
+        if array.dtype.name not in chosen.dtypes:
             label = label_of(index, None if name == default_name(index) else name)
-            return f"{label} is {dtype}, which {chosen.suffix} cannot hold"
+            return f"{label} is {array.dtype}, which {chosen.suffix} cannot hold"
     return None
 
 
