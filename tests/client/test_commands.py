@@ -153,6 +153,12 @@ def test_mistakes_exit_with_2_and_name_the_cause(command, line, words):
     assert words in command(line, 2)
 
 
+@pytest.mark.parametrize("source", ["def f(a): return a + undefined", "def f(a:"])
+def test_a_traceback_holds_only_the_users_lines(command, tmp_path, source):
+    (tmp_path / "faulty.py").write_text(source)
+    assert re.findall(r'File ".*?(\w+\.py)"', command("run faulty.py:f a.npy", 2)) == ["faulty.py"]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

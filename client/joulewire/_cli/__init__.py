@@ -1,14 +1,16 @@
 """The `joulewire` command. It exits with 0 if all is well, 1 if a check failed, and else 2."""
 
+import contextlib
 import os
 import sys
 import traceback
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import joulewire
+import joulewire_protocol
 import joulewire_tracer
 from joulewire._cli import demo, files, programs
 from joulewire._local import SERVER_COMMAND
@@ -66,8 +68,10 @@ def main() -> None:
 
 def _print_users_traceback(error: Exception) -> None:
     """The user's own program raised this: our frames around theirs would only hide the line."""
-    ours = (*(str(Path(m.__file__ or "").parent) for m in (typer, joulewire_tracer)), "<frozen")
-    ours += (str(Path(__file__).parents[1]),)
+    packages = (joulewire, joulewire_protocol, joulewire_tracer, typer)
+    ours = (*(package.__path__[0] for package in packages), contextlib.__file__, "<frozen")
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [f for f in report.stack if not f.filename.startswith(ours)] or report.stack
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    if theirs or isinstance(error, SyntaxError):  # which quotes its own line
+        report.stack[:] = theirs
     report.print()
