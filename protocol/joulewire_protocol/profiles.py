@@ -1,23 +1,15 @@
 """A profile: what one call of a program costs on each executor at each precision."""
 
-import math
 from typing import Annotated
 
 from pydantic import PlainSerializer
 
+from joulewire_protocol.codecs.numbers import spell_number
 from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.reports import Method, Part
 from joulewire_protocol.units import format_joules, format_number, format_seconds
 
-# JSON has no NaN or infinity, so they travel as "nan" and "inf", as tensor values do.
-_Error = Annotated[
-    float,
-    PlainSerializer(
-        lambda error: error if math.isfinite(error) else str(error),
-        return_type=float | str,
-        when_used="json",
-    ),
-]
+_Error = Annotated[float, PlainSerializer(spell_number, return_type=float | str, when_used="json")]
 
 _HEADINGS = ("", "executor", "precision", "method", "time", "energy", "spread", "GFLOP/J", "error")
 _TEXT_COLUMNS = 4

@@ -145,11 +145,18 @@ def _flatten(nested: Any, label: str) -> tuple[list[Any], Shape, set[type]]:
     return values, tuple(shape), types
 
 
+def spell_number(value: complex) -> Any:
+    """A number as a JSON value, which can be neither complex, NaN nor infinite."""
+    if isinstance(value, complex):
+        return [spell_number(value.real), spell_number(value.imag)]
+    return value if math.isfinite(value) else str(value)
+
+
 def spell(values: Array) -> list[Any]:
     """A flat array as JSON values."""
     if values.dtype.kind == "c":
         return list(zip(spell(values.real), spell(values.imag), strict=True))
     spelt: list[Any] = values.tolist()
     if kind_of(values.dtype) == "f" and not math.isfinite(sum(spelt)):
-        return [value if math.isfinite(value) else str(value) for value in spelt]
+        return list(map(spell_number, spelt))
     return spelt

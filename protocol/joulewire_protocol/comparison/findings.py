@@ -1,18 +1,13 @@
 """What a comparison or a verification found, as data for a report and as text for a person."""
 
-import math
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
+from joulewire_protocol.codecs.numbers import spell_number
+
 MAX_OFFENDERS = 8
 _MAX_FAILURES_SHOWN = 8
-
-
-def _spell(value: complex) -> Any:
-    if isinstance(value, complex):
-        return [_spell(value.real), _spell(value.imag)]
-    return value if math.isfinite(value) else str(value)
 
 
 def _parse(value: Any) -> Any:
@@ -26,8 +21,7 @@ def _parse(value: Any) -> Any:
     raise ValueError('a value is a number, "nan", "inf", "-inf" or [re, im]')
 
 
-# Numbers are spelt as the json codec spells them, so that a report is always valid JSON.
-_SPELLING = PlainSerializer(_spell, return_type=Any)
+_SPELLING = PlainSerializer(spell_number, return_type=Any)
 _Element: TypeAlias = Annotated[bool | int | float | complex, PlainValidator(_parse), _SPELLING]
 _Error: TypeAlias = Annotated[float, _SPELLING]
 

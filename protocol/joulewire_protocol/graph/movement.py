@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 import numpy as np
 from pydantic import Field, StrictBool, StrictInt
 
+from joulewire_protocol.codecs.numbers import spell_number
 from joulewire_protocol.graph.primitive import (
     ANY,
     INTEGER,
@@ -29,10 +30,6 @@ _Float: TypeAlias = (
 _Integer: TypeAlias = Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)]
 
 
-def _spell(value: float) -> Any:
-    return value if math.isfinite(value) else str(value)
-
-
 class Constant(Primitive):
     """An array filled with one value: a number, `"nan"`, `"inf"`, `"-inf"` or `[re, im]`."""
 
@@ -44,12 +41,7 @@ class Constant(Primitive):
 
     @classmethod
     def of(cls, scalar: Array | np.generic, shape: Naturals = ()) -> "Constant":
-        value: Any = scalar.item()
-        if isinstance(value, complex):
-            value = (_spell(value.real), _spell(value.imag))
-        elif isinstance(value, float):
-            value = _spell(value)
-        return cls(dtype=DTYPE_NAMES[scalar.dtype], shape=shape, value=value)
+        return cls(dtype=DTYPE_NAMES[scalar.dtype], shape=shape, value=spell_number(scalar.item()))
 
     def scalar(self) -> Array:
         """The value, as a 0-d array."""
