@@ -1,6 +1,5 @@
 """Many runs of one program: a bounded number in flight, results in order, and their total."""
 
-import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -154,22 +153,25 @@ class AsyncResults(_Mapping):
     """`Results`, for `async for`."""
 
     async def __aiter__(self) -> AsyncIterator[Result]:
+        import asyncio  # slow to import, and most programs never need it
+
         window = await self._drive(self._window())
         pending: deque[asyncio.Task[Result]] = deque()
+
+        def start(steps: Steps[Result]) -> asyncio.Task[Result]:
+            return asyncio.create_task(self._drive(steps))
+
         try:
             with self._following() as advance:
                 items = iter(self._inputs)
                 room: int | None = 0
                 while room is not None:
-                    room = await self._drive(self._launch(items, window, pending, self._start))
+                    room = await self._drive(self._launch(items, window, pending, start))
                     while len(pending) > (room or 0):
                         yield self._count(await pending.popleft(), advance)
         finally:
             for task in pending:
                 task.cancel()
-
-    def _start(self, steps: Steps[Result]) -> asyncio.Task[Result]:
-        return asyncio.create_task(self._drive(steps))
 
 
 def _failing(error: Exception) -> Steps[Result]:
