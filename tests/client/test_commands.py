@@ -181,6 +181,12 @@ def test_profile_draws_and_holds_to_a_budget(command, tmp_path):
     assert json.loads(command("profile matmul a.npy b.npy --max-joules 100 --json"))["best"]
 
 
+def test_a_files_name_stays_text_on_the_terminal(command, tmp_path):
+    (tmp_path / "in").mkdir()
+    np.save("in/two\nlines.npy", A)
+    assert "== 'two\\nlines'\n" in command("run identity in")
+
+
 def test_run_over_a_folder(command, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/notes.txt").write_text("not a tensor")

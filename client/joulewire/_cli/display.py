@@ -1,4 +1,4 @@
-"""How `run` and `profile` name and print what they got."""
+"""How the commands name and print what they got."""
 
 import sys
 import threading
@@ -80,14 +80,18 @@ def show(
         typer.echo(b"".join(json.enclose("outputs", tensors, fields)))
         return
     if title:
-        typer.echo(f"== {title}")
+        typer.echo(f"== {as_text(title)}")
     for name, tensor in outputs.items():
         kept = f", kept as {tensor.id}" if isinstance(tensor, ResidentTensor) else ""
-        shown = name if name.isprintable() else repr(name)
-        typer.echo(f"{shown}: {TensorType(tensor.dtype, tensor.shape)}{kept}")
+        typer.echo(f"{as_text(name)}: {TensorType(tensor.dtype, tensor.shape)}{kept}")
         if with_data:
             typer.echo(np.array2string(tensor, threshold=100))
     typer.echo(report)
+
+
+def as_text(name: str) -> str:
+    """A name from a file, which must neither steer the terminal nor hide its spaces."""
+    return name if name and name.isprintable() and name == name.strip() else repr(name)
 
 
 def _described(name: str, tensor: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from joulewire._cli.display import as_text
 from joulewire._files import TensorFile, check_writable, open_file, read, write
 from joulewire._files.formats import default_name, format_of
 from joulewire._files.reading import naming
@@ -65,10 +66,10 @@ def compare(
     with _progress("comparing", reads) as advance:
         for name in theirs | ours:
             if name in ours and name in theirs:
-                found = compare_arrays(ours[name], theirs[name], _shown(name), options, advance)
+                found = compare_arrays(ours[name], theirs[name], as_text(name), options, advance)
             else:
                 problem = f"it is missing from {expected if name in ours else actual}"
-                found = Comparison(passed=False, name=_shown(name), problem=problem)
+                found = Comparison(passed=False, name=as_text(name), problem=problem)
             parts.append(found)
     whole = gather(parts)
     typer.echo(whole if parts else "neither file holds a tensor")
@@ -118,7 +119,7 @@ def _tensor_rows(opened: TensorFile) -> Sequence[Sequence[str]]:
     tensors = opened.tensors()
     with _progress("reading", sum(array.size for array in tensors.values())) as advance:
         return [
-            (_shown(name), _type_of(array), _range_of(array, advance), _first_values(array))
+            (as_text(name), _type_of(array), _range_of(array, advance), _first_values(array))
             for name, array in tensors.items()
         ]
 
@@ -127,10 +128,10 @@ def _model_rows(program: OnnxProgram) -> Sequence[Sequence[str]]:
     model = onnx_importer().Model(program.data.data)
     return [
         ("digest", program.digest),
-        *(("input", _shown(str(port))) for port in model.inputs),
-        *(("output", _shown(str(port))) for port in model.outputs),
+        *(("input", as_text(str(port))) for port in model.inputs),
+        *(("output", as_text(str(port))) for port in model.outputs),
         ("nodes", f"{model.node_count:,}"),
-        *(("blocker", _shown(blocker)) for blocker in model.blockers or ["none"]),
+        *(("blocker", as_text(blocker)) for blocker in model.blockers or ["none"]),
     ]
 
 
@@ -150,7 +151,7 @@ def _program_rows(program: TracedProgram) -> Sequence[Sequence[str]]:
     constant_bytes = sum(constant.type.nbytes for constant in graph.constants)
     return [
         ("digest", program.digest),
-        ("inputs", ", ".join(_shown(str(each)) for each in graph.inputs) or "none"),
+        ("inputs", ", ".join(as_text(str(each)) for each in graph.inputs) or "none"),
         ("outputs", ", ".join(outputs) or "none"),
         ("nodes", f"{ops.total():,}" + (f": {tally}" if ops else "")),
         ("constants", f"{len(graph.constants):,}, {format_bytes(constant_bytes)}"),
@@ -193,11 +194,6 @@ def _number(value: complex) -> str:
 
 def _has_names(tensors: dict[str, Array]) -> bool:
     return any(name != default_name(index) for index, name in enumerate(tensors))
-
-
-def _shown(name: str) -> str:
-    """A name from a file, which must neither steer the terminal nor hide its spaces."""
-    return name if name and name.isprintable() and name == name.strip() else repr(name)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -13,6 +13,7 @@ import typer
 from joulewire._cli import arguments, folders
 from joulewire._cli.arguments import Value
 from joulewire._cli.display import (
+    as_text,
     expected_outputs,
     named_outputs,
     show,
@@ -156,7 +157,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except JoulewireError as error:
-        typer.echo(f"error: {name}: {error}", err=True)
+        typer.echo(f"error: {as_text(name)}: {error}", err=True)
         raise typer.Exit(1 if isinstance(error, VerificationError) else 2) from None
 
 
