@@ -1,4 +1,4 @@
-"""Primitives that steer a run, the blocks of nodes that they hold, and the union of all nodes."""
+"""Primitives that steer a run, and the blocks of nodes that they hold."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, TypeAlias, TypeVar
