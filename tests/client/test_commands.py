@@ -1,6 +1,7 @@
 """The commands that need a server."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import joulewire as jw
+from docs.generate_graph import PAGE
 from joulewire._cli import main
 from tests.support.arrays import assert_identical
 from tests.support.servers import clean_environment
@@ -24,6 +26,9 @@ def branch(a):
     return a if a.sum() > 0 else -a
 def broken(a): return a + undefined
 def affine(a, scale=2, shift=0): return a * scale + shift
+def mixed(a): return None, a, "text", 3, {"b": -a}
+def huge(a): return a, 2**70
+def loud(a): print("tracing"); return -a
 """
 
 
@@ -92,6 +97,9 @@ def test_tensors_named_like_parameters_go_to_them(command):
 def test_outputs_are_named_after_the_result(command):
     command("run kernels.py:both a.npy -o out.npz --verify")
     assert list(np.load("out.npz")) == ["sum", "parts.0", "parts.1"]
+    command("run kernels.py:mixed a.npy -o out.npz")
+    assert list(np.load("out.npz")) == ["arr_0", "arr_1", "4.b"]
+    assert_identical(np.load("out.npz")["4.b"], -A)
     printed = json.loads(command("run kernels.py:clear a.npy --json --executor reference"))
     assert printed["report"]["executor"] == "reference"
     assert printed["outputs"][0]["name"] == "a"
@@ -106,6 +114,14 @@ def test_registered_and_saved_programs(command, constant):
         command(f"run {program} b.npy a.npy {constant} -o out.npy")
         assert_identical(np.load("out.npy"), (B - A) * 3)
     assert "constant 3" in command("run difference a.npy b.npy 4", 2)
+
+
+def test_the_graph_of_the_manual_runs_from_a_file(command, tmp_path):
+    (tmp_path / "graph.json").write_text(re.search(r"```json(.*?)```", PAGE.read_text(), re.S)[1])
+    np.savez("inputs.npz", w=np.float32([[5], [6]]), x=np.float32([[1, 2], [3, -4]]))
+    command("run graph.json inputs.npz -o out.npy")
+    assert_identical(np.load("out.npy"), np.float32([[17], [0]]))
+    assert "graph.json: a program" in command("inspect graph.json")
 
 
 def test_a_failed_verification_exits_with_1_and_writes_nothing(command, tmp_path):
@@ -127,6 +143,7 @@ def test_a_failed_verification_exits_with_1_and_writes_nothing(command, tmp_path
         ("run kernels.py:branch a.npy", "kernels.py:9"),
         ("run kernels.py:broken a.npy", "a + undefined"),
         ("run kernels.py:both a.npy -o out.npy", "exactly one tensor"),
+        ("run kernels.py:huge a.npy --json", "error: output 1 has dtype object"),
         ("run matmul a.npy b.npy --fast", "no option --fast"),
         ("run a.npy b.npy", "not a bundle"),
         ("run unheard-of a.npy", "no program 'unheard-of'"),
@@ -136,11 +153,38 @@ def test_mistakes_exit_with_2_and_name_the_cause(command, line, words):
     assert words in command(line, 2)
 
 
+@pytest.mark.parametrize("source", ["def f(a): return a + undefined", "def f(a:"])
+def test_a_traceback_holds_only_the_users_lines(command, tmp_path, source):
+    (tmp_path / "faulty.py").write_text(source)
+    assert re.findall(r'File ".*?(\w+\.py)"', command("run faulty.py:f a.npy", 2)) == ["faulty.py"]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("both a.npy -o out.npy", "exactly one tensor, not 3"),
+        ("product a.npy b.npy -o out.ref", "tensor 0 is float32"),
+        ("clear a.npy -o out.ref", "('a') is float32"),
+    ],
+)
+def test_a_file_that_cannot_hold_the_outputs_is_refused_before_the_run(
+    command, monkeypatch, line, words
+):
+    monkeypatch.setattr(jw.Client, "run", lambda *_, **__: pytest.fail("it ran"))
+    assert words in command(f"run kernels.py:{line}", 2)
+
+
 def test_profile_draws_and_holds_to_a_budget(command, tmp_path):
     said = command("profile matmul a.npy b.npy --tolerance 1e-4 --max-joules 1e-12 --plot p.png", 1)
     assert "over --max-joules" in said
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(command("profile matmul a.npy b.npy --max-joules 100 --json"))["best"]
+
+
+def test_a_files_name_stays_text_on_the_terminal(command, tmp_path):
+    (tmp_path / "in").mkdir()
+    np.save("in/two\nlines.npy", A)
+    assert "== 'two\\nlines'\n" in command("run identity in")
 
 
 def test_run_over_a_folder(command, tmp_path):
@@ -153,6 +197,9 @@ def test_run_over_a_folder(command, tmp_path):
         assert_identical(np.load(f"out/x{step}.npy"), A * step - B)
     lines = command("run kernels.py:difference in out --json").splitlines()
     assert [json.loads(line)["name"] for line in lines] == [f"x{step}" for step in range(6)]
+    assert command("run kernels.py:loud in -o negated").count("tracing") == 6
+    command("run kernels.py:clear in -o cleared")
+    assert_identical(np.load("cleared/x2.npy"), np.vstack([0 * A[:1], 2 * A[1:]]))
     assert "would replace the inputs" in command("run identity in -o in", 2)
     np.save("in/x3.npy", A[:, :2])
     assert "error: x3: matmul cannot" in command("run matmul in b.npy -o again", 2)
@@ -161,3 +208,6 @@ def test_run_over_a_folder(command, tmp_path):
         "x1.npy",
         "x2.npy",
     ]
+    (tmp_path / "in/x4.npy").write_text("damaged")
+    assert "error: x4: cannot read" in command("run kernels.py:loud in -o negated", 2)
+    assert "x4" not in command("run matmul in b.npy -o again", 2)

@@ -1,4 +1,4 @@
-"""How `run` and `profile` name and print what they got."""
+"""How the commands name and print what they got."""
 
 import sys
 import threading
@@ -13,37 +13,36 @@ from pydantic_core import to_json
 from joulewire._client import Client
 from joulewire._files.formats import default_name
 from joulewire._resident import ResidentTensor
+from joulewire._results import plain_signature, value_without_writing
 from joulewire._targets import Target
 from joulewire_protocol.codecs import Message, json
 from joulewire_protocol.errors import JoulewireError, UnsupportedError
 from joulewire_protocol.reports import Report
-from joulewire_protocol.tensors import TensorType
-from joulewire_tracer.structure import container_kind
+from joulewire_protocol.tensors import TensorType, as_tensor
+from joulewire_tracer.naming import named_leaves
+from joulewire_tracer.structure import Fixed, Leaf, Tree, describe
 
 _POLL_SECONDS = 0.5
 
 
 def named_outputs(value: Any) -> dict[str, Any]:
     """The tensors in a result, named by their keys and fields where they have any."""
+    tensors: list[Any] = []
+
+    def collect(item: Any) -> Tree:
+        if isinstance(item, str | None) and (text := Fixed.of(item)):
+            return text
+        label = f"output {len(tensors)}"
+        tensors.append(item if isinstance(item, ResidentTensor) else as_tensor(item, label))
+        return Leaf(kind="array", index=len(tensors) - 1)
+
     outputs = {}
-    for index, (path, tensor) in enumerate(_leaves(value, ())):
-        named = any(isinstance(step, str) for step in path)
-        name = ".".join(map(str, path)) if named else default_name(index)
+    for path, leaf in named_leaves(describe(value, collect)):
+        name = default_name(leaf.index) if path is None else path
         if name in outputs:
             raise UnsupportedError(f"two outputs would both be named {name!r}; rename a key")
-        outputs[name] = tensor
+        outputs[name] = tensors[leaf.index]
     return outputs
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    kind = container_kind(value)
-    if kind is None:
-        if value is not None and not isinstance(value, str):
-            yield path, value if isinstance(value, ResidentTensor) else np.asarray(value)
-        return
-    keyed = value._asdict() if kind == "namedtuple" else value
-    for key, item in enumerate(value) if kind in ("tuple", "list") else keyed.items():
-        yield from _leaves(item, (*path, key if kind in ("tuple", "list") else str(key)))
 
 
 def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
@@ -51,6 +50,15 @@ def written_arguments(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
         return {}
     flat = target.signature.flatten(given)
     return {target.inputs[i].name or default_name(i): flat[i] for i in target.signature.written}
+
+
+def expected_outputs(target: Target, given: tuple[Any, ...]) -> dict[str, Any]:
+    """Arrays with the names and dtypes of a run's outputs; none if those follow the inputs'."""
+    if target.output_dtypes is None:
+        return {}
+    arrays = [np.empty((), dtype) for dtype in target.output_dtypes]
+    value = value_without_writing(target.signature or plain_signature(len(arrays)), arrays)
+    return named_outputs(value) or written_arguments(target, given)
 
 
 def show(
@@ -72,14 +80,18 @@ def show(
         typer.echo(b"".join(json.enclose("outputs", tensors, fields)))
         return
     if title:
-        typer.echo(f"== {title}")
+        typer.echo(f"== {as_text(title)}")
     for name, tensor in outputs.items():
         kept = f", kept as {tensor.id}" if isinstance(tensor, ResidentTensor) else ""
-        shown = name if name.isprintable() else repr(name)
-        typer.echo(f"{shown}: {TensorType(tensor.dtype, tensor.shape)}{kept}")
+        typer.echo(f"{as_text(name)}: {TensorType(tensor.dtype, tensor.shape)}{kept}")
         if with_data:
             typer.echo(np.array2string(tensor, threshold=100))
     typer.echo(report)
+
+
+def as_text(name: str) -> str:
+    """A name from a file, which must neither steer the terminal nor hide its spaces."""
+    return name if name and name.isprintable() and name == name.strip() else repr(name)
 
 
 def _described(name: str, tensor: Any) -> dict[str, Any]:
