@@ -108,7 +108,7 @@ CASES = [
     lambda m, w: (np.average(m), np.average(m, 1, w), np.average(w, weights=w, returned=True)),
     lambda t, i, n: (np.median(t, (0, 2)), np.median(i), np.median(n, 0, keepdims=True), np.nanmedian(n, 1), np.median(t, 1)),
     lambda f, i, s: (np.quantile(f, 0.3), np.quantile(f, [0, 0.5, 1], 1), np.percentile(i, 40, 0, keepdims=True), np.quantile(f, s / 2)),
-    lambda n: (np.nanquantile(n[[0, 1, 3]], [0.2, 0.9], 1), np.nanpercentile(n[0], 50), np.quantile(n[[0, 3]], 0.5, 0)),
+    lambda n: (np.nanquantile(n[[0, 1, 3]], [0.2, 0.9], 1), np.nanpercentile(n[0], 50), np.nanmedian(n[0] + 1j), np.quantile(n[[0, 3]], 0.5, 0)),
     lambda i: [np.quantile(i, [0.1, 0.6], 1, method=x) for x in ("lower", "higher", "nearest", "midpoint", "hazen", "weibull")],
     lambda m, v, w: (np.cov(m), np.cov(m, rowvar=False, bias=True), np.cov(v, w), np.corrcoef(m), np.corrcoef(v, w)),
     lambda v, i: (np.add.outer(v, i), np.subtract.reduce(i, 1), np.maximum.accumulate(v), np.logaddexp.reduce(v)),

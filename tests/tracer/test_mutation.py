@@ -46,6 +46,12 @@ def test_traced_indices(executor):
     check(function, CUBE, np.array([2, -1, 2], "i1"), executors=[executor])
 
 
+def test_a_slice_may_read_its_start_twice():
+    check(lambda a, k: a[k[k[0]] : k[k[0]] + 2], CUBE.ravel(), np.array([1, 7]))
+    with pytest.raises(TraceError, match="this slice depends"):
+        trace(lambda a, k: a[k[0] : k[1] + 2], CUBE.ravel(), np.array([1, 7]))
+
+
 def test_a_traced_slice_that_numpy_would_cut_short_fails():
     with pytest.raises(ComputationError, match="length 3 at 2 does not fit axis 0 with size 4"):
         run_traced(lambda a, i: a[i : i + 3], np.zeros(4), np.array(2))

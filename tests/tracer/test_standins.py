@@ -108,8 +108,28 @@ def test_builtins_and_math():
         return numbers, x * sqrt(x[1]), math.hypot(i, 4), math.log(x[0], 2), np.zeros(1, float)
 
     check(function, X.astype("f4"), np.array(3))
-    with pytest.raises(ComputationError, match="math domain"):
-        run_traced(lambda x: math.sqrt(-x[0]), X)
+    check(lambda x: (math.exp(x[0]), math.sqrt(x[1]), math.log(x[0], 2)), X * [np.inf, np.nan, 1])
+    check(lambda u: (int(u[0]), round(u[0])), np.array([2**63 - 1], "u8"))
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "message"),
+    [
+        (lambda x: math.sqrt(x), -3.0, "math domain"),
+        (lambda x: math.sqrt(x), -np.inf, "math domain"),
+        (lambda x: math.sin(x), np.inf, "math domain"),
+        (lambda x: math.log(2, x), 0.0, "math domain"),
+        (lambda x: math.log(2, x), 1.0, "division by zero"),
+        (lambda x: int(x), np.nan, "Python int cannot hold"),
+        (lambda x: round(x), np.nan, "Python int cannot hold"),
+        (lambda x: math.trunc(x), np.inf, "Python int cannot hold"),
+        (lambda x: math.floor(x), 1e19, "Python int cannot hold"),
+        (lambda x: int(x), 2**63, "Python int cannot hold"),
+    ],
+)
+def test_a_number_that_python_would_not_give_fails_the_run(function, argument, message):
+    with pytest.raises(ComputationError, match=message):
+        run_traced(lambda x: function(x[0]), np.array([argument]))
 
 
 def test_compiled_code_sees_plain_numpy():

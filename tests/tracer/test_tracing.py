@@ -112,6 +112,7 @@ def _swallows(x):
         (lambda x: len(x[x > 1]), "mask selects"),
         (lambda x: x[x > 1] + x[x > 2], "mask selects"),
         (lambda x: x.__setitem__(x > 1, [1, 2]), "mask selects"),
+        (lambda x: np.clip(kept := x[x > 1], 0, 2, kept).sum(), "mask selects"),
         (lambda x: np.where(x > 1), "positions depends"),
         (lambda x: np.unique(x), "np.unique's result depends.*np.sort"),
         (lambda x: x[: x.argmax()], "this slice depends.*fixed length"),

@@ -9,7 +9,7 @@ import scipy.special
 
 from joulewire_protocol.errors import ComputationError, TraceError
 from joulewire_protocol.tensors import DTYPES, kind_of
-from joulewire_tracer import trace
+from joulewire_tracer import cond, fori_loop, trace
 from joulewire_tracer.numpy.elementwise import RULES
 from joulewire_tracer.numpy.special import SPECIAL_RULES
 from tests.support.execution import EXECUTORS
@@ -73,6 +73,10 @@ def test_scipy_special(name):
         check(lambda *operands: ufunc(*operands), *_operands(ufunc, dtype))
 
 
+def test_relative_entropy_of_numbers_far_apart():
+    check(lambda x: scipy.special.rel_entr(x, x[::-1]), np.array([1e-30, 1e30], "f4"))
+
+
 @pytest.mark.parametrize("apply", [operator.add, operator.truediv, operator.lt, operator.eq])
 def test_promotion_between_every_pair_of_dtypes(apply):
     arrays = [awkward(dtype)[:2] for dtype in DTYPES.values()]
@@ -111,6 +115,35 @@ def test_in_place_operators_refuse_what_numpy_does():
         trace(lambda a: operator.iadd(a, 0.5), np.arange(3))
     with pytest.raises(TraceError, match="300 out of bounds for uint8"):
         trace(lambda a: a + 300, np.zeros(3, "u1"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda small, n: small + int(n),
+        lambda small, n: operator.setitem(small, 0, int(n)),
+        lambda small, n: operator.setitem(small, small > 0, int(n)),
+        lambda small, n: np.int8(int(n)),
+        lambda small, n: np.array([int(n), 1], "i1"),
+        lambda small, n: np.full_like(small, int(n)),
+        lambda small, n: fori_loop(0, 2, lambda i, total: total + small[1], int(n)),
+        lambda small, n: cond(n < 200, lambda: small[1], lambda: 300) + small[1],
+    ],
+)
+def test_a_python_int_that_does_not_fit_is_not_wrapped(function):
+    small = np.arange(3, dtype="i1")
+    check(function, small, np.array(100))
+    with pytest.raises(OverflowError):
+        function(small, np.array(300))
+    with pytest.raises(ComputationError, match="Python integer 300 out of bounds for int8"):
+        run_traced(function, small, np.array(300))
+
+
+def test_a_negative_exponent_that_is_masked_out_is_no_error():
+    def function(i):
+        return np.power(2, i, where=i >= 0, out=np.zeros_like(i)), (2 ** i[i >= 0]).sum()
+
+    check(function, np.array([3, -1, 0]))
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

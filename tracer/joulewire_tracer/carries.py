@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from joulewire_protocol.tensors import TensorType
-from joulewire_tracer import primitives as p
-from joulewire_tracer.numpy.array import PYTHON_TYPES, Form, Traced, fresh, lift
+from joulewire_tracer.numpy.array import PYTHON_TYPES, Form, Traced, fresh, lift, number_as
 from joulewire_tracer.recording import refuse
 from joulewire_tracer.structure import container_kind
 from joulewire_tracer.values import Value
@@ -67,7 +66,7 @@ class Carry:
         self.changed = False
 
     def initial(self) -> list[Value]:
-        return [p.convert(v, type.dtype) for v, type in zip(self.first, self.types, strict=True)]
+        return [number_as(v, type.dtype) for v, type in zip(self.first, self.types, strict=True)]
 
     def holding(self, values: Sequence[Value], *, writeable: bool = True) -> Any:
         arrays = [fresh(value, form) for value, form in zip(values, self.forms, strict=True)]
@@ -96,5 +95,5 @@ class Carry:
                 self.changed = True
             elif form != "number":
                 self.forms[index] = form
-            values.append(p.convert(value, dtype))
+            values.append(number_as(value, dtype))
         return values

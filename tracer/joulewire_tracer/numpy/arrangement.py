@@ -21,7 +21,7 @@ from joulewire_tracer.numpy.array import (
 from joulewire_tracer.numpy.borrowed import borrow
 from joulewire_tracer.numpy.dispatch import implements
 from joulewire_tracer.recording import dynamic_shape, unsupported
-from joulewire_tracer.values import emit
+from joulewire_tracer.values import Value, emit
 
 
 @implements(np.concatenate)
@@ -67,6 +67,13 @@ def block(arrays: Any) -> Any:
     return joined(arrays, depth(arrays))
 
 
+def _wrapped(choice: Any, dtype: Any) -> Value:
+    """Unlike a ufunc, np.where wraps a Python int that does not fit."""
+    if is_traced(choice):
+        return p.convert(lift(choice), dtype)
+    return lift(np.asarray(choice).astype(dtype) if type(choice) is int else choice, dtype)
+
+
 @implements(np.where)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
@@ -74,12 +81,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     operands = [ufuncs.operand(each) for each in (condition, x, y)]
     shape = ufuncs.common_shape([ufuncs.shape_of(each) for each in operands])
     dtype = supported(np.result_type(*map(ufuncs.specimen, operands[1:])))
-    choices = [
-        p.broadcast(
-            lift(np.asarray(each).astype(dtype) if type(each) is int else each, dtype), shape
-        )
-        for each in operands[1:]
-    ]
+    choices = [p.broadcast(_wrapped(each, dtype), shape) for each in operands[1:]]
     return fresh(p.select(p.broadcast(lift(condition, p.BOOL), shape), *choices))
 
 

@@ -204,6 +204,8 @@ def lift(thing: Any, dtype: Dtype | None = None) -> Value:
     kind = type(thing)
     if kind is Traced:
         value: Value = thing.read()
+        if thing.form == "number" and dtype is not None:
+            return number_as(value, dtype)
     elif kind is Value:
         value = thing
     elif issubclass(kind, Deferred):
@@ -213,6 +215,17 @@ def lift(thing: Any, dtype: Dtype | None = None) -> Value:
     else:
         value = capture(plain(thing, dtype))
     return value if dtype is None else p.convert(value, dtype)
+
+
+def number_as(number: Value, dtype: Dtype) -> Value:
+    """A Python number in `dtype`. An int that does not fit fails the run, and is never wrapped."""
+    if number.kind in "iu" and dtype.kind in "iu" and dtype != number.dtype:
+        info, own = np.iinfo(dtype), np.iinfo(number.dtype)
+        low, high = max(info.min, own.min), min(info.max, own.max)
+        if number.uniform is None or not low <= number.uniform <= high:
+            message = f"Python integer {{}} out of bounds for {dtype}"
+            p.check((number >= low) & (number <= high), message, number)
+    return p.convert(number, dtype)
 
 
 def _stacked(items: Sequence[Any], dtype: Dtype | None) -> Value:

@@ -1,6 +1,5 @@
 """Gives the traced array ndarray's methods and attributes, and refuses to reveal its values."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from joulewire_protocol.tensors import DTYPES, Array, TensorType
+from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy import creation, indexing, views
 from joulewire_tracer.numpy.array import Traced, asarray, fresh, is_traced, lift
 from joulewire_tracer.numpy.dispatch import call, evaluate, invoke
@@ -132,11 +132,18 @@ def _round(self: Traced, digits: int | None = None) -> Any:
         raise TypeError("type numpy.ndarray doesn't define __round__ method")
     if digits is not None and self.form == "number":
         raise unsupported("round() of a Python float to digits", "use np.round")
-    return whole_number(np.rint)(self) if digits is None else np.round(self, digits)
+    return whole_number(np.rint, self) if digits is None else np.round(self, digits)
 
 
-def whole_number(rounding: Any) -> Callable[[Any], Any]:
-    return lambda x: _number((x if x.dtype.kind in "biu" else rounding(x)).astype(np.int64))
+def whole_number(rounding: Any, x: Any) -> Any:
+    """A traced scalar, rounded to the Python int that `int`, `round` and `math.floor` give."""
+    value = lift(x if x.dtype.kind in "biu" else rounding(x))
+    message = "a traced Python int cannot hold NaN, infinity or a magnitude of 2**63 or more"
+    if value.kind == "f":
+        p.check(abs(p.convert(value, DTYPES["float64"])) < 2.0**63, message)
+    elif value.dtype == np.uint64:
+        p.check(value < 2**63, message)
+    return fresh(p.convert(value, p.INDEX), "number")
 
 
 def _reshape(self: Traced, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
@@ -281,11 +288,11 @@ _ATTRIBUTES: dict[str, Any] = {
     "__array_namespace__": lambda self, api_version=None: np,
     "__array_priority__": 1.0,
     "__array_wrap__": lambda self, array, *args: array,
-    "__ceil__": whole_number(np.ceil),
+    "__ceil__": lambda self: whole_number(np.ceil, self),
     "__contains__": lambda self, item: bool(np.any(self == item)),
     "__copy__": lambda self: self.copy("K"),
     "__deepcopy__": lambda self, memo: self.copy("K"),
-    "__floor__": whole_number(np.floor),
+    "__floor__": lambda self: whole_number(np.floor, self),
     "__format__": _text,
     "__getattr__": _missing,
     "__getitem__": _getitem,
@@ -297,7 +304,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "__round__": _round,
     "__setitem__": _setitem,
     "__str__": _text,
-    "__trunc__": whole_number(np.trunc),
+    "__trunc__": lambda self: whole_number(np.trunc, self),
     "T": property(views.transpose),
     "device": "cpu",
     "flags": property(_Flags),
@@ -305,7 +312,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "imag": _part("imag"),
     "itemsize": property(lambda self: self.dtype.itemsize),
     "mT": property(lambda self: views.swapaxes(self, -1, -2)),
-    "nbytes": property(lambda self: math.prod(self.shape) * self.dtype.itemsize),
+    "nbytes": property(lambda self: self.size * self.dtype.itemsize),
     "real": _part("real"),
     "shape": property(operator.attrgetter("layout.shape"), _set_shape),
     "strides": property(lambda self: tuple(n * self.dtype.itemsize for n in self.layout.strides)),

@@ -52,11 +52,8 @@ def _if_traced(original: Any, implementation: Callable[..., Any]) -> Any:
     return function
 
 
-def _int(x: Any) -> Any:
-    value = _scalar(x)
-    if value.kind == "f":
-        p.check(abs(p.convert(value, np.dtype(float))) < 2.0**63, "int() of NaN or of too much")
-    return whole_number(np.trunc)(fresh(value, "scalar"))
+def _whole(rounding: Any) -> Callable[[Any], Any]:
+    return lambda x: whole_number(rounding, fresh(_scalar(x), "scalar"))
 
 
 def _complex(real: Any = 0, imag: Any = None) -> Any:
@@ -72,11 +69,18 @@ def _mathematical(ufunc: Any) -> Callable[..., Any]:
         values = [fresh(_scalar(each, float), "scalar") for each in args]
         outcome = ufunc(*values)
         if outcome.dtype != bool:
-            excused = functools.reduce(np.logical_or, [~np.isfinite(value) for value in values])
-            p.check(lift(np.isfinite(outcome) | excused), "math domain or range error")
+            # An argument that is NaN excuses any outcome, and an infinite one an infinite outcome.
+            excuses = [np.isnan(each) | (np.isinf(each) & np.isinf(outcome)) for each in values]
+            allowed = functools.reduce(np.logical_or, excuses, np.isfinite(outcome))
+            p.check(lift(allowed), "math domain or range error")
         return fresh(lift(outcome), "number")
 
     return function
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    natural = _mathematical(np.log)
+    return natural(x) if base is None else natural(x) / natural(base)
 
 
 _MATH: dict[str, Any] = {
@@ -87,7 +91,6 @@ _MATH: dict[str, Any] = {
             asinh acosh atanh atan2 pow fabs fmod copysign degrees radians isnan isinf isfinite
         """.split()  # noqa: SIM905
     },
-    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
     "hypot": lambda *sides: functools.reduce(np.hypot, sides, 0.0),
     "erf": lambda x: fresh(p.unary("erf", lift(x))),
     "erfc": lambda x: fresh(p.unary("erfc", lift(x))),
@@ -98,17 +101,14 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     builtins.max: _choosing(max, np.greater),
     builtins.min: _choosing(min, np.less),
     float: _if_traced(float, lambda x: fresh(_scalar(x, float), "number")),
-    int: _if_traced(int, _int),
+    int: _if_traced(int, _whole(np.trunc)),
     complex: _if_traced(complex, _complex),
+    math.ceil: _if_traced(math.ceil, _whole(np.ceil)),
+    math.floor: _if_traced(math.floor, _whole(np.floor)),
+    math.log: _if_traced(math.log, _log),
     **{
         getattr(math, name): _if_traced(getattr(math, name), _mathematical(ufunc))
         for name, ufunc in _MATH.items()
-    },
-    **{
-        getattr(math, name): _if_traced(
-            getattr(math, name), lambda x, name=name: _int(getattr(np, name)(x))
-        )
-        for name in ("ceil", "floor")
     },
 }
 

@@ -90,6 +90,11 @@ class Selection(Deferred):
             raise self.refusal()
         return other
 
+    def _where(self) -> Any:
+        """Which elements of `full` are selected."""
+        flat = p.reshape(self.mask, (self.mask.type.size,))
+        return fresh(p.broadcast(flat, self.full.shape, [self.axis]))
+
     def _like(self, outcome: Any) -> "Selection":
         return Selection(
             lift(outcome), self.mask, self.axis + outcome.ndim - self.ndim, self.source
@@ -100,7 +105,9 @@ class Selection(Deferred):
         if method != "__call__" or ufunc.signature or ufunc.nout > 1 or kwargs or False in in_place:
             raise self.refusal()
         target = fresh(self.full) if in_place else None
-        outcome = ufunc(*map(self._aligned, inputs), out=target)
+        # A negative power of an integer fails the run, which one that is not selected must not.
+        where = self._where() if ufunc is np.power and self.full.kind in "biu" else True
+        outcome = ufunc(*map(self._aligned, inputs), out=target, where=where)
         if not in_place:
             return self._like(outcome)
         self.full = lift(outcome)
@@ -113,7 +120,7 @@ class Selection(Deferred):
 
     def apply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`function(self, *args, **kwargs)`, where that has a fixed shape."""
-        if function in (np.where, np.clip) and args and not kwargs:
+        if function in (np.where, np.clip) and len(args) == 2 and not kwargs:
             return self._like(function(*map(self._aligned, (self, *args))))
         kwargs = dict(zip(["axis"], args, strict=False)) | kwargs
         axis = kwargs.get("axis")
@@ -129,16 +136,15 @@ class Selection(Deferred):
             outcome = function(full, **kwargs)
             shift = outcome.ndim < self.ndim and axis % self.ndim < self.axis
             return Selection(lift(outcome), self.mask, self.axis - shift, self.source)
-        flat = p.reshape(self.mask, (self.mask.type.size,))
-        where = fresh(p.broadcast(flat, self.full.shape, [self.axis]))
         if function in _REDUCTIONS:
-            return function(full, where=where, **kwargs)
+            return function(full, where=self._where(), **kwargs)
+        flat = p.reshape(self.mask, (self.mask.type.size,))
         p.check(
             p.reduce("or", flat, [0]),
             f"zero-size array to reduction operation {_EXTREMES[function]} which has no identity",
         )
         first = np.take(full, np.argmax(fresh(flat)).reshape(1), axis=self.axis)
-        return function(np.where(where, full, first), **kwargs)
+        return function(np.where(self._where(), full, first), **kwargs)
 
     def astype(self, dtype: Any) -> "Selection":
         return self._like(fresh(self.full).astype(dtype))

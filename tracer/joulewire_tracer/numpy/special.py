@@ -3,7 +3,7 @@
 import functools
 import math
 
-from joulewire_tracer.numpy.elementwise import RULES, Rule, isnan
+from joulewire_tracer.numpy.elementwise import RULES, Rule, isinf, isnan
 from joulewire_tracer.primitives import like, select, unary
 from joulewire_tracer.values import Value
 
@@ -25,7 +25,9 @@ def _entr(x: Value) -> Value:
 
 def _rel_entr(x: Value, y: Value) -> Value:
     edge = select(x.equals(0) & (y >= 0), like(x, 0), math.inf)
-    value = select((x > 0) & (y > 0), x * unary("log", x / y), edge)
+    ratio = unary("log", x / y)
+    ratio = select(isinf(ratio), unary("log", x) - unary("log", y), ratio)  # x / y is out of range
+    value = select((x > 0) & (y > 0), x * ratio, edge)
     return select(isnan(x) | isnan(y), math.nan, value)
 
 

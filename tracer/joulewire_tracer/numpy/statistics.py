@@ -178,7 +178,7 @@ def _ranked(a: Any, axis: Any, skips_nan: bool) -> tuple[Any, Any]:
     lines = lines.reshape(count, *lines.shape[len(axes) :])
     if count == 0:
         lines, count = fresh(lift(np.full((1, *lines.shape[1:]), np.nan, _dtypes(a, None)[0]))), 1
-    if skips_nan and kind_of(a.dtype) == "f":
+    if skips_nan and kind_of(a.dtype) in "fc":
         count = np.maximum(_present(lines).sum(0), 1)
     return np.sort(lines, 0), count
 

@@ -86,16 +86,7 @@ def spread(thing: Any, dtype: Dtype, shape: Shape) -> Value:
         return constant(thing, dtype, shape)
     if kind is np.ndarray and thing.ndim == 0 and np.can_cast(thing.dtype, dtype):
         return constant(thing.astype(dtype)[()], dtype, shape)
-    if kind is Traced and thing.form == "number" and {thing.dtype.kind, dtype.kind} <= set("iu"):
-        _check_fits(thing.read(), dtype)
     return p.broadcast(lift(thing, dtype), shape)
-
-
-def _check_fits(number: Value, dtype: Dtype) -> None:
-    if dtype != number.dtype:
-        info = np.iinfo(dtype)
-        fits = (number >= info.min) & (number <= min(info.max, 2**63 - 1))
-        p.check(fits, f"Python integer {{}} out of bounds for {dtype}", number)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -172,7 +163,11 @@ def apply(
 
     values = _compare_integers(ufunc, operands, shape) if ufunc in _COMPARISONS else None
     if values is None:
-        values = rule(*[spread(each, dtype, shape) for each, dtype in zip(operands, loop)])  # noqa: B905
+        given = [spread(each, dtype, shape) for each, dtype in zip(operands, loop, strict=False)]
+        if where is not True and ufunc is np.power and loop[1].kind == "i":
+            # A negative exponent fails the run, unless it is left out.
+            given[1] = p.select(mask(where, shape), given[1], 0)
+        values = rule(*given)
     outcomes = []
     for value, target in zip(values if type(values) is tuple else [values], targets, strict=True):
         if target is not None and target.shape != shape:

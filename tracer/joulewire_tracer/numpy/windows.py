@@ -7,7 +7,7 @@ from typing import Any
 from joulewire_tracer import primitives as p
 from joulewire_tracer.numpy.array import is_traced, lift
 from joulewire_tracer.recording import dynamic_shape
-from joulewire_tracer.values import Value
+from joulewire_tracer.values import Value, same
 
 _MAX_DEPTH = 8
 
@@ -25,7 +25,9 @@ def _terms(value: Value, factor: int, total: Counter[Any], depth: int = _MAX_DEP
         scale, other = sorted(operands, key=lambda each: each.uniform is None)
         _terms(other, factor * int(scale.uniform), total, depth - 1)
     else:
-        total[value] += factor
+        # Each `starts[i]` in `a[starts[i] : starts[i] + 3]` is a value of its own.
+        equal = (each for each in total if each is not None and same(each, value))
+        total[next(equal, value)] += factor
 
 
 def traced_window(window: slice, axis: int, size: int) -> tuple[Value, int]:
