@@ -13,10 +13,10 @@ from joulewire_tracer import primitives as p
 from joulewire_tracer.constants import capture
 from joulewire_tracer.numpy import layout as layouts
 from joulewire_tracer.numpy.layout import Layout, dense
-from joulewire_tracer.numpy.storage import Lens, Storage
+from joulewire_tracer.numpy.storage import PASS_OR_COPY, Lens, Storage
 from joulewire_tracer.recording import ACTIVE, current, dynamic_shape, leaked, refuse, unsupported
 from joulewire_tracer.signature import Placeholder
-from joulewire_tracer.values import Value, constant
+from joulewire_tracer.values import Value
 
 # What eager code would hold: an ndarray, a NumPy scalar, or a (weakly promoting) Python number.
 Form: TypeAlias = Literal["array", "scalar", "number"]
@@ -309,7 +309,7 @@ def destination(target: Any) -> Traced:
         raise TypeError(f"the destination must be an array, not {target.__class__.__name__}")
     raise refuse(
         "a traced value is written into a plain NumPy array, such as a global or captured one",
-        "pass that array as an argument, or write into `np.array(...)` of it and return that",
+        PASS_OR_COPY,
     )
 
 
@@ -330,7 +330,3 @@ def require_live(value: Value) -> Value:
     if value.scope not in current().scopes:
         raise leaked()
     return value
-
-
-def zeros(dtype: Dtype, shape: Shape) -> Any:
-    return fresh(constant(0, dtype, shape))

@@ -187,7 +187,8 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     slopes = []
     for along, spacing in zip(axes, varargs, strict=True):
-        if np.shape(spacing) == (f.shape[along],) and f.shape[along] > edge_order in (1, 2):
+        size = f.shape[along]
+        if np.shape(spacing) == (size,) and edge_order in (1, 2) and size > edge_order:
             lines = _uneven_gradient(np.moveaxis(f, along, -1), asarray(spacing), edge_order)
             slopes.append(np.moveaxis(lines, -1, along))
         else:

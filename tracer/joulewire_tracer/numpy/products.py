@@ -114,14 +114,9 @@ def matmul(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Any:
     )
 
 
-def _conjugated(x: Any) -> Any:
-    x = asarray(x)
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
 @implements(np.vecdot)
 def vecdot(x1: Any, x2: Any, out: Any = None, *, axis: int = -1, dtype: Any = None) -> Any:
-    x1, x2 = np.moveaxis(_conjugated(x1), axis, -1), np.moveaxis(asarray(x2), axis, -1)
+    x1, x2 = np.moveaxis(asarray(x1).conj(), axis, -1), np.moveaxis(asarray(x2), axis, -1)
     return deliver(_generalised(np.vecdot, x1, x2, ("k", "k", ""), dtype), out)
 
 
@@ -132,7 +127,7 @@ def matvec(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Any:
 
 @implements(np.vecmat)
 def vecmat(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Any:
-    return deliver(_generalised(np.vecmat, _conjugated(x1), x2, ("k", "kj", "j"), dtype), out)
+    return deliver(_generalised(np.vecmat, asarray(x1).conj(), x2, ("k", "kj", "j"), dtype), out)
 
 
 def promoted(*things: Any) -> list[Value]:
@@ -175,7 +170,7 @@ def inner(a: Any, b: Any) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
-    return dot(_conjugated(a).ravel(), asarray(b).ravel())
+    return dot(asarray(a).conj().ravel(), asarray(b).ravel())
 
 
 def _labels(term: str, ndim: int | None, depth: int = 0) -> list[Any]:
@@ -270,7 +265,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    signal, kernel = _signals(a, _conjugated(v))
+    signal, kernel = _signals(a, asarray(v).conj())
     if signal.shape >= kernel.shape:
         return _slid(signal, kernel, mode)
     return _slid(p.reverse(kernel, [0]), p.reverse(signal, [0]), mode, mirrored=True)

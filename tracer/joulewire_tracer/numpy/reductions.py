@@ -257,7 +257,7 @@ def _register_total(ufunc: Any, total: Any, running: Any, cumulative: Any) -> No
         return deliver(totals, out, "unsafe")
 
 
-def _register_extreme(ufunc: Any, functions: tuple[Any, ...], index_function: Any) -> None:
+def _register_extreme(ufunc: Any, *functions: Any) -> None:
     @implements(*functions)
     def reduction(
         a: Any,
@@ -269,12 +269,11 @@ def _register_extreme(ufunc: Any, functions: tuple[Any, ...], index_function: An
     ) -> Any:
         return reduce(ufunc, a, axis, None, out, keepdims, initial, where)
 
-    if index_function is None:
-        return
 
-    @implements(index_function)
+def _register_index(ufunc: Any, function: Any) -> None:
+    @implements(function)
     def index(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
-        a, op = asarray(a), index_function.__name__
+        a, op = asarray(a), function.__name__
         axes = axes_of(axis, a.ndim)
         line, along = (a.ravel(), 0) if axis is None or not a.ndim else (a, axes[0])
         if line.shape[along] == 0:
@@ -295,10 +294,12 @@ def _register_logical(ufunc: Any, function: Any) -> None:
 
 _register_total(np.add, np.sum, np.cumsum, np.cumulative_sum)
 _register_total(np.multiply, np.prod, np.cumprod, np.cumulative_prod)
-_register_extreme(np.maximum, (np.max, np.amax), np.argmax)
-_register_extreme(np.minimum, (np.min, np.amin), np.argmin)
-_register_extreme(np.fmax, (np.nanmax,), None)
-_register_extreme(np.fmin, (np.nanmin,), None)
+_register_extreme(np.maximum, np.max, np.amax)
+_register_extreme(np.minimum, np.min, np.amin)
+_register_extreme(np.fmax, np.nanmax)
+_register_extreme(np.fmin, np.nanmin)
+_register_index(np.maximum, np.argmax)
+_register_index(np.minimum, np.argmin)
 _register_logical(np.logical_and, np.all)
 _register_logical(np.logical_or, np.any)
 

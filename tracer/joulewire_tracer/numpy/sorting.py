@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from joulewire_protocol.graph import Sort
 from joulewire_tracer import primitives as p
-from joulewire_tracer.numpy.array import asarray, fresh, is_traced, lift, result, zeros
+from joulewire_tracer.numpy.array import asarray, fresh, is_traced, lift, result
 from joulewire_tracer.numpy.dispatch import implements
 from joulewire_tracer.numpy.elementwise import RULES, isnan
 from joulewire_tracer.numpy.products import promoted
@@ -167,8 +167,8 @@ def _counted(samples: list[Any], edges: list[Any], weights: Any, dtype: Any) -> 
         for sample, edge in zip(samples, edges, strict=True)
     ]
     amounts = p.broadcast(lift(1 if weights is None else weights, dtype), indices[0].shape)
-    totals = zeros(dtype, tuple(len(edge) - 1 for edge in edges))
-    return fresh(p.scatter(totals.read(), amounts, indices, range(len(edges)), "add"))
+    totals = constant(0, dtype, tuple(len(edge) - 1 for edge in edges))
+    return fresh(p.scatter(totals, amounts, indices, range(len(edges)), "add"))
 
 
 def _flat_sample(a: Any, weights: Any) -> Any:

@@ -11,7 +11,10 @@ from joulewire_tracer.constants import capture
 from joulewire_tracer.recording import ACTIVE, Scope, current, refuse
 from joulewire_tracer.values import Value, constant
 
-COPY_FIRST = "write into `np.array(...)` of it, made inside the function, and return that"
+PASS_OR_COPY = (
+    "pass that array as an argument, or write into `np.array(...)` of it, made inside the "
+    "function, and return that"
+)
 
 
 class Storage:
@@ -71,7 +74,7 @@ class Storage:
         if self.scope is not current().scope:
             raise refuse(
                 "a traced value is written into an array from outside the call, such as a global",
-                f"pass that array as an argument, or {COPY_FIRST}",
+                PASS_OR_COPY,
             )
         if self.lent and any(view() is not None for view in self.lent):
             raise refuse(

@@ -18,7 +18,6 @@ from joulewire_tracer.numpy.array import (
     memory_order,
     supported,
     through,
-    zeros,
 )
 from joulewire_tracer.numpy.dispatch import implements
 from joulewire_tracer.numpy.layout import Layout
@@ -211,8 +210,8 @@ def imag(val: Any) -> Any:
     val = val if type(val) is Traced else asarray(val)
     if val.dtype.kind == "c":
         return part(val, "imag")
-    nothing = zeros(val.dtype, val.shape)
-    nothing.form, nothing.writeable = val.form, False
+    nothing = fresh(constant(0, val.dtype, val.shape), val.form)
+    nothing.writeable = False
     return nothing
 
 

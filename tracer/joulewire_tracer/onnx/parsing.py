@@ -27,7 +27,7 @@ _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rand
 _REASONS = {
     **dict.fromkeys(_RANDOM, "a job's result must follow from its inputs; pass the noise in"),
     "NonMaxSuppression": "its shape depends on the scores; export the model without that step",
-    "SequenceMap": "",
+    "SequenceMap": "",  # listed so that onnx's definition of it is not tried
 }
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
 _CONTROL_BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
