@@ -75,6 +75,13 @@ def test_opsets_out_of_range_are_blockers(opset, named):
     assert named in blocker
 
 
+def test_causal_attention_with_more_keys_than_queries_is_refused():
+    data = from_text("""g (float[1,2,4] q, float[1,3,4] k) => (float[] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads=1, unidirectional=1>(q, k, k) }""")
+    with pytest.raises(UnsupportedError, match="causal mask is ambiguous"):
+        Model(data).specialise([ones(1, 2, 4), ones(1, 3, 4)])
+
+
 def test_only_inputs_whose_values_decide_a_shape_are_shaping():
     model = Model(
         from_text("""g (float[n] x, float[n] like, int64[1] rows, int64[1] i) => (float[] y) {

@@ -233,6 +233,7 @@ case("Attention", 17, f(2, 3, 8), f(8, 24), f(24), None, f(2, 2, 2, 5, 4),
      unidirectional=1, outputs=2, **options)  # fmt: skip
 case("MultiHeadAttention", 17, f(2, 3, 8), f(2, 3, 8), f(2, 3, 8), None, None, None, f(2, 2, 5, 4),
      f(2, 2, 5, 4), unidirectional=1, outputs=3, **options)  # fmt: skip
+case("MultiHeadAttention", 17, f(2, 1, 8), f(2, 3, 8), f(2, 3, 8), unidirectional=1, **options)
 angles = f(12, 8), f(12, 8)
 case("RotaryEmbedding", 17, f(2, 3, 32), [4], *angles, domain=MS)
 case("RotaryEmbedding", 17, f(1, 2, 3, 16), [[0, 7, 2]], *angles, interleaved=1, domain=MS)

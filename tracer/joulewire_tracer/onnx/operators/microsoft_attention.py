@@ -90,6 +90,8 @@ def multi_head_attention(
         if k.ndim == 3:  # keys and values that are already split into heads have had theirs
             k, v = k + bias[size : 2 * size], v + bias[2 * size :]
     q, k, v = (_heads(each, num_heads) for each in (q, k, v))
+    if unidirectional and q.shape[2] not in (1, k.shape[2]):
+        raise UnsupportedError("a causal mask is ambiguous unless each new key has one query")
     if past_k is not None:
         k, v = np.concatenate([past_k, k], 2), np.concatenate([past_v, v], 2)
     return _attended(q, k, v, mask, score_bias, scale, unidirectional, mask_filter_value), k, v
