@@ -25,11 +25,11 @@ SENTENCES = [
 
 
 @cache
-def minilm_path():
-    """Downloads 90 MB the first time, so only slow tests may call it."""
+def minilm_path(name="model"):
+    """Downloads up to 90 MB the first time, so only slow tests may call it."""
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    return Path(hf_hub_download(MINILM, f"onnx/{name}.onnx"))
 
 
 def tokenise(sentences, length=None):

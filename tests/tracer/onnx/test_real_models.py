@@ -9,6 +9,7 @@ import pytest
 from joulewire_tracer.onnx import Model, read_model
 from tests.support.onnx_models import (
     SENTENCES,
+    assert_close,
     imported_outputs,
     minilm_path,
     onnxruntime_outputs,
@@ -70,3 +71,25 @@ def test_minilm_matches_onnxruntime(minilm, executor, count, length):
     (expected,) = onnxruntime_outputs(minilm_path(), inputs, optimised=True).values()
     (actual,) = imported_outputs(executor, minilm, inputs).values()
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4, strict=True)
+
+
+@pytest.mark.slow
+def test_quantised_minilm_matches_onnxruntime_between_its_roundings(executor):
+    """Each side of each DynamicQuantizeLinear gets onnxruntime's values, so no tie can spread."""
+    model, inputs = onnx.load(minilm_path("model_quantized")), tokenise(SENTENCES)
+    graph = model.graph
+    quantisers = [node for node in graph.node if node.op_type == "DynamicQuantizeLinear"]
+    cut = [name for node in quantisers for name in (*node.input, *node.output)]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in cut)
+    expected = onnxruntime_outputs(model.SerializeToString(), inputs)
+    for name in cut:
+        inputs[f"given {name}"] = array = expected[name]
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(f"given {name}", code, array.shape))
+    for node in graph.node:
+        node.input[:] = [f"given {name}" if name in cut else name for name in node.input]
+    actual = imported_outputs(executor, model.SerializeToString(), inputs)
+    exact = {name for node in quantisers for name in node.output}
+    assert exact
+    for name, array in expected.items():
+        assert_close(actual[name], array, rtol=0, atol=0 if name in exact else 1e-4, label=name)
