@@ -1,6 +1,5 @@
 """The two clients. They differ only in how they wait."""
 
-import asyncio
 import time
 from collections.abc import Iterable
 from typing import Any, Self, cast
@@ -152,12 +151,13 @@ class AsyncClient:
     def __init__(
         self, url: str | None = None, *, token: str | None = None, codec: str = "bundle"
     ) -> None:
-        from joulewire._wire import AsyncWire, Endpoint
+        from joulewire._async_wire import StockWire, ThreadedWire
+        from joulewire._wire import Endpoint
 
         endpoint = Endpoint(url, token)
         self.url, self.token = endpoint.url, endpoint.token
         self._core = Core(codec, self._drive)
-        self._wire = AsyncWire(endpoint)
+        self._wire = (ThreadedWire if endpoint.is_direct() else StockWire)(endpoint)
 
     async def run(
         self,
@@ -248,4 +248,6 @@ class AsyncClient:
             if isinstance(step, Request):
                 reply = await self._wire.send(step)
             else:
+                import asyncio  # slow to import, and by now it has been
+
                 await asyncio.sleep(step)

@@ -5,11 +5,15 @@ The stock one copies the unsent rest of a body on every write, which makes 64 Mi
 
 import http.client
 import os
+import re
 import select
 import socket
 import ssl
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from io import BufferedReader
+from itertools import takewhile
 
 import httpx
 import numpy as np
@@ -18,10 +22,33 @@ from joulewire_protocol.buffers import POOLED_BYTES
 from joulewire_protocol.tensors import Array
 
 UNCOPIED = "joulewire.uncopied"  # the response's extension that holds its headers and content
+BREAKER = "joulewire.breaker"  # the request's extension that may hold a `Breaker`
 _HEAD = "joulewire.head"  # the request's extension that holds its head, for when it is sent again
 _SLICE_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 65536
 _MAX_IDLE = 64
+_FIELD = re.compile(r"^([^:]*):[ \t]*([^\r\n]*)", re.MULTILINE)
+
+
+class Breaker:
+    """Lets another thread break an exchange off, so that the server stops its job."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self._tripped = False
+
+    def hold(self, used: socket.socket | None) -> bool:
+        """Note the socket in use, or that none is. False if it is too late."""
+        with self._lock:
+            self._socket = used
+            return not self._tripped
+
+    def trip(self) -> None:
+        with self._lock, suppress(OSError):
+            self._tripped = True
+            if self._socket:  # not through TLS's own method, after which a write would be plain
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
 class _Connection:
@@ -75,10 +102,8 @@ class _Connection:
             raise http.client.RemoteDisconnected("it closed the connection without answering")
         if not line.startswith(b"HTTP/1."):
             raise ValueError(f"its answer is not HTTP: {line[:40]!r}")
-        headers = {}
-        while (field := self.reader.readline(_MAX_LINE_BYTES)).strip():
-            name, _, value = field.decode("latin-1").partition(":")
-            headers[name.lower()] = value.strip()
+        fields = b"".join([*takewhile(bytes.strip, self.reader)]).decode("latin-1")
+        headers = {name.lower(): value for name, value in _FIELD.findall(fields)}
         status = int(line[9:12])
         return (status, headers) if status >= 200 else self.read_head()
 
@@ -131,8 +156,10 @@ class DirectTransport(httpx.BaseTransport):
         return connection
 
     def _exchange(self, connection: _Connection, request: httpx.Request) -> httpx.Response:
-        reusable = False
+        reusable, breaker = False, request.extensions.get(BREAKER)
         try:
+            if breaker and not breaker.hold(connection.socket):
+                raise ValueError("the request was cancelled")
             if connection.socket.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
                 connection.socket.settimeout(timeout)
             whole = connection.send(request)
@@ -142,7 +169,7 @@ class DirectTransport(httpx.BaseTransport):
             body = connection.read_body(headers, self._allocate)
             reusable = whole and headers.get("connection", "").lower() != "close"
         finally:
-            if reusable and len(self._idle) < _MAX_IDLE:
+            if (not breaker or breaker.hold(None)) and reusable and len(self._idle) < _MAX_IDLE:
                 self._idle.append(connection)
             else:
                 connection.close()

@@ -1,4 +1,4 @@
-"""Carries the SDK's requests over httpx, blocking or not, and translates what goes wrong."""
+"""Carries the SDK's requests over httpx, and translates what goes wrong."""
 
 import os
 import urllib.request
@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 
 from joulewire._exchange import Pairs, Reply, Request
-from joulewire._transport import UNCOPIED, DirectTransport
+from joulewire._transport import BREAKER, UNCOPIED, Breaker, DirectTransport
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import Chunks
 from joulewire_protocol.errors import ConnectError, RequestError
@@ -41,7 +41,7 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
             yield piece
 
 
-class _Gatherer:
+class Gatherer:
     """Collects a streamed body in one aligned buffer, where its size is known."""
 
     def __init__(self, response: httpx.Response, pool: PrivatePool) -> None:
@@ -78,10 +78,12 @@ class Endpoint:
             self._headers += (("Authorization", f"Bearer {self.token}"),)
         self.pool = PrivatePool(_IDLE_BUFFER_BYTES)
 
-    def proxied(self) -> bool:
+    def is_direct(self) -> bool:
+        """Whether neither a proxy nor a password in the URL calls for httpx's own transport."""
         proxies = urllib.request.getproxies()
         wanted = proxies.get(self.base.scheme) or proxies.get("all")
-        return bool(wanted) and not urllib.request.proxy_bypass(self.base.netloc.decode())
+        proxied = wanted and not urllib.request.proxy_bypass(self.base.netloc.decode())
+        return not (proxied or self.base.userinfo)
 
     def build(self, request: Request) -> httpx.Request:
         size = sum(map(len, request.chunks))
@@ -108,18 +110,18 @@ class BlockingWire:
         self._built: dict[object, httpx.Request] = {}
         self._carrier: DirectTransport | httpx.Client = (
             DirectTransport(endpoint.base, endpoint.pool.allocate)
-            if direct or not (endpoint.proxied() or endpoint.base.userinfo)
+            if direct or endpoint.is_direct()
             else httpx.Client()
         )
 
-    def send(self, request: Request) -> Reply:
+    def send(self, request: Request, breaker: Breaker | None = None) -> Reply:
         carrier, endpoint = self._carrier, self._endpoint
         try:
             if isinstance(carrier, DirectTransport):
-                return self._send_directly(carrier, request)
+                return self._send_directly(carrier, request, breaker)
             response = carrier.send(endpoint.build(request), stream=True)
             try:
-                gatherer = _Gatherer(response, endpoint.pool)
+                gatherer = Gatherer(response, endpoint.pool)
                 for piece in response.iter_bytes():
                     gatherer.add(piece)
                 return gatherer.reply()
@@ -128,11 +130,13 @@ class BlockingWire:
         except httpx.RequestError as error:
             raise endpoint.failure(error) from error
 
-    def _send_directly(self, transport: DirectTransport, request: Request) -> Reply:
+    def _send_directly(
+        self, transport: DirectTransport, request: Request, breaker: Breaker | None
+    ) -> Reply:
         """Building an `httpx.Request` costs more than sending a small one, so they are reused."""
         key = request[:3], request.timeout_seconds, sum(map(len, request.chunks))
         built = self._built.pop(key, None) or self._endpoint.build(request)
-        built.stream = _Body(request.chunks, sliced=False)
+        built.stream, built.extensions[BREAKER] = _Body(request.chunks, sliced=False), breaker
         response = transport.handle_request(built)
         built.stream = _NO_BODY
         if len(self._built) >= _REUSED_REQUESTS:
@@ -142,35 +146,4 @@ class BlockingWire:
 
     def close(self) -> None:
         self._carrier.close()
-        self._endpoint.pool.close()
-
-
-class AsyncWire:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._carrier = httpx.AsyncClient()
-
-    async def send(self, request: Request) -> Reply:
-        if self._carrier.is_closed:
-            raise RequestError("this client has been closed; make another")
-        try:
-            try:
-                return await self._send(request)
-            except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-                return await self._send(request)  # an idle connection was closed as it was reused
-        except httpx.RequestError as error:
-            raise self._endpoint.failure(error) from error
-
-    async def _send(self, request: Request) -> Reply:
-        response = await self._carrier.send(self._endpoint.build(request), stream=True)
-        try:
-            gatherer = _Gatherer(response, self._endpoint.pool)
-            async for piece in response.aiter_bytes():
-                gatherer.add(piece)
-            return gatherer.reply()
-        finally:
-            await response.aclose()
-
-    async def close(self) -> None:
-        await self._carrier.aclose()
         self._endpoint.pool.close()

@@ -18,7 +18,7 @@ import trustme
 import joulewire as jw
 from joulewire_protocol import encode
 from tests.support.arrays import assert_identical
-from tests.support.servers import serving
+from tests.support.servers import endless, serving
 
 X = np.arange(100_000, dtype=np.float64)
 
@@ -140,6 +140,27 @@ def test_a_slow_reader_gets_a_whole_reply_over_https(tmp_path):
             time.sleep(0.2)
         connection.close()
     assert size > 2**25
+
+
+@pytest.mark.parametrize("how", ["cancel", "close"])
+def test_an_async_run_that_is_broken_off_frees_its_worker(server, how):
+    async def main():
+        async with jw.AsyncClient(server.url, token=server.token) as client:
+            await (
+                client.info()
+            )  # so that the run is on a reused connection, and might be sent again
+            run = asyncio.create_task(client.run(endless, np.array(1.0), executor="reference"))
+            await asyncio.to_thread(server.wait_for, busy=1)
+            if how == "cancel":
+                run.cancel()
+                assert_identical((await client.run("identity", X)).value, X)
+            else:
+                await client.aclose()
+            with pytest.raises(asyncio.CancelledError if how == "cancel" else jw.ConnectError):
+                await run
+            await asyncio.to_thread(server.wait_for, busy=0, workers=2)
+
+    asyncio.run(main())
 
 
 def test_the_environment_names_the_server(server, monkeypatch):
