@@ -81,10 +81,9 @@ class Trace:
             return self.label
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self.entry:
-            name = _USER_FILES.get(frame.f_code.co_filename, "")
-            if name == "":
-                name = user_file(frame.f_code.co_filename, frame.f_globals)
-            if name is not None:
+            filename = frame.f_code.co_filename
+            # The first look-up spares a call for each frame of a library's.
+            if _USER_FILES.get(filename, True) and (name := user_file(filename, frame.f_globals)):
                 return f"{name}:{frame.f_lineno}"
             frame = frame.f_back
         return None

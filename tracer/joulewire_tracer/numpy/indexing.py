@@ -26,6 +26,8 @@ from joulewire_tracer.recording import dynamic_shape
 from joulewire_tracer.values import Value, constant, emit
 
 _ALL = slice(None)
+_LITERALS = {int, type(None)}
+_ARRAYS = Traced, np.ndarray  # while tracing, each look-up on NumPy costs a call
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
     "boolean arrays are valid indices"
@@ -51,7 +53,7 @@ def _entry(item: Any) -> Any:
 
 
 def _is_array(entry: Any) -> bool:
-    return type(entry) in (Traced, np.ndarray)
+    return type(entry) in _ARRAYS
 
 
 def _is_mask(entry: Any) -> bool:
@@ -109,8 +111,18 @@ class Located(NamedTuple):
         return p.transpose(fit(value, self.shape()), p.inverse(self.order()))
 
 
+def _is_literal(item: Any) -> bool:
+    if type(item) is slice:
+        return {type(item.start), type(item.stop), type(item.step)} <= _LITERALS
+    return type(item) is int
+
+
 def locate(array: Traced, key: Any) -> Located:
-    entries = [_entry(item) for item in with_masks(key if isinstance(key, tuple) else (key,))]
+    key = key if isinstance(key, tuple) else (key,)
+    if len(key) <= array.ndim and all(map(_is_literal, key)):  # as most are, in a long loop
+        layout, _ = _basic(array.layout, [*key, *[_ALL] * (array.ndim - len(key))])
+        return Located(array.viewed(layout), scalar=not layout.shape)
+    entries = [_entry(item) for item in with_masks(key)]
     ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
     spare = array.ndim - sum(map(_rank, entries))
     if len(ellipses) > 1:
@@ -174,7 +186,7 @@ def _basic(layout: Layout, entries: list[Any]) -> tuple[Layout, list[tuple[Any, 
     strides: list[int] = []
     picks, offset, axis = [], layout.offset, 0
     for entry in entries:
-        rank = _rank(entry)
+        rank = 1
         if type(entry) is int:
             size = layout.shape[axis]
             if not -size <= entry < size:
@@ -186,6 +198,7 @@ def _basic(layout: Layout, entries: list[Any]) -> tuple[Layout, list[tuple[Any, 
             strides.append(layout.strides[axis] * step)
             offset += start * layout.strides[axis]
         else:
+            rank = _rank(entry)
             if entry is not None:
                 picks.append((entry, len(shape), axis))
             shape += layout.shape[axis : axis + rank] or [1]

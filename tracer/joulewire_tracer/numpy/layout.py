@@ -111,6 +111,7 @@ class _Plan(NamedTuple):
     reversed: list[int]
 
 
+@functools.lru_cache(maxsize=1024)
 def _plan(base: Shape, layout: Layout) -> _Plan | None:
     shape, strides, offset = layout
     axes = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
