@@ -46,7 +46,7 @@ def worker_environment(inherited: Mapping[str, str]) -> dict[str, str]:
         # Huge pages make XLA's fresh outputs about four times cheaper to fill, and the thresholds
         # keep malloc from giving a small job's pages back, only to clear new ones for the next.
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
-        f":glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**25}",
+        f":glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**26}",
         # OpenBLAS otherwise spins for 110 ms after a call, which the next job would be billed for.
         "OPENBLAS_THREAD_TIMEOUT": "4",
     }

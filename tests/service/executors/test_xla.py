@@ -20,6 +20,7 @@ from joulewire_service.executors.xla.lowering import Lowering
 from joulewire_service.usage import CPU
 from tests.service.executors.table import dot_attributes
 from tests.support.execution import build, executor, run
+from tests.support.tracing import run_traced
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +61,7 @@ def test_a_tpu_refuses_float64_even_inside_the_graph():
 
 
 def test_the_self_check_refuses_xla_without_its_options(monkeypatch):
-    monkeypatch.setattr(xla, "_CPU_OPTIONS", {})
+    monkeypatch.setattr(xla, "_options", lambda *passes: {})
     with pytest.raises(UnsupportedError, match=r"wrong answer.*x / 49"):
         XlaExecutor("cpu")
 
@@ -99,6 +100,24 @@ def test_an_unrolled_stencil_compiles_to_code_of_linear_size(cpu, shape):
     np.testing.assert_array_equal(
         run("xla", partial(smooth, 2), x)[0], x - 2 * np.roll(x, 1) + np.roll(x, 2)
     )
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32", "float64", "complex64", "bfloat16"])
+def test_the_forms_for_large_arrays_have_numpy_s_values(dtype):
+    x = np.random.default_rng(0).integers(-2, 3, (1030, 1024)).astype(dtype)
+    holed = np.where(np.arange(1024) == 700, np.nan, x.real[:40].astype(np.float32))
+    holed[::2, 700] = 0
+
+    def function(x, holed):
+        inner, strided = x.copy(), x.copy()
+        inner[1:-1, 2:] = x[2:, :-2] + x[:-2, 1:-1]
+        strided[:, 1::2] = x[:, ::2]
+        reduced = holed.max(1), (x != 0).all(1), x[:600, :64].sum(1)
+        return inner, strided, (x + x) @ x[0], *reduced
+
+    results = run_traced(function, x, holed, executor="xla")
+    for actual, expected in zip(results, function(x, holed), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def _compile_shapes(sizes):

@@ -15,26 +15,14 @@ import numpy as np
 
 from joulewire_protocol.errors import ComputationError, JoulewireError, LimitError, UnsupportedError
 from joulewire_protocol.graph import Block, Check
+from joulewire_protocol.graph.cost import Cost, estimate
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_service.executors import Executable
 from joulewire_service.executors.xla import devices, self_check
 from joulewire_service.executors.xla.lowering import Lowering
 
-# By default XLA trades NumPy's values for speed. `self_check` shows that these options took effect.
-_OPTIONS: dict[str, Any] = {
-    # Its algebra turns x / 49 into x * (1 / 49), (x + a) - a into x, and NaN * False into 0.
-    "xla_disable_hlo_passes": "algsimp",
-    # It would skip the rounding between two float16 or bfloat16 operations.
-    "xla_allow_excess_precision": False,
-    # This library's reductions drop NaN, so it gets the matrix products alone.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
-# On a CPU, XLA would drop our optimization barriers just before the fusion that they are to stop.
-_CPU_OPTIONS = _OPTIONS | {"xla_disable_hlo_passes": "algsimp,cse_barrier_expander"}
-# XLA makes one fast kernel of a small loop, but fails on one that holds such a barrier.
-_STEPWISE_OPTIONS = _OPTIONS | {
-    "xla_disable_hlo_passes": "algsimp,cse_barrier_expander,small-while-loop-hoisting"
-}
+_ONE_THREAD_FLOPS = 2**19  # waking a second thread takes longer than so little work
+_ONE_THREAD_BYTES = 2**23
 
 _COPY_PIECE_BYTES = 2**22
 _COPY_THREADS = min(os.cpu_count() or 1, 4)  # enough to fill the memory bus
@@ -72,7 +60,7 @@ class XlaExecutor:
         ]
         try:
             traced = jax.jit(lowering.run, out_shardings=self._sharding).trace(*shapes)
-            compiled = self._compiled(traced.lower())
+            compiled = self._compiled(traced.lower(), estimate(block, arguments))
         except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
             raise _translated(error, "compile") from error
         finally:
@@ -80,15 +68,24 @@ class XlaExecutor:
             jax.clear_caches()
         return _Executable(compiled, lowering.checks, self._target)
 
-    def _compiled(self, lowered: Any) -> Any:
+    def _compiled(self, lowered: Any, cost: Cost) -> Any:
         if self.device.kind != "cpu":
-            return lowered.compile(_OPTIONS)
+            return lowered.compile(_options())
+        # It would drop our optimization barriers just before the fusion that they are to stop.
+        passes = ["cse_barrier_expander"]
+        if (
+            cost.exact
+            and cost.flops <= _ONE_THREAD_FLOPS
+            and cost.memory_bytes <= _ONE_THREAD_BYTES
+        ):
+            passes.append("cpu-parallel-task-assigner")
         try:
-            return lowered.compile(_CPU_OPTIONS)
+            return lowered.compile(_options(*passes))
         except jax.errors.JaxRuntimeError as error:
             if "opt-barrier" not in str(error):
                 raise
-            return lowered.compile(_STEPWISE_OPTIONS)
+            # It makes one fast kernel of a small loop, but fails on one that holds a barrier.
+            return lowered.compile(_options(*passes, "small-while-loop-hoisting"))
 
     def hold(self, array: Array) -> Any:
         """On a CPU the result may share the array's memory, and keeps the array alive."""
@@ -130,6 +127,18 @@ class _Executable:
         for output, result in zip(outputs, results, strict=True):
             _copy(output, np.asarray(result))
         return upload_seconds + time.perf_counter() - start
+
+
+def _options(*unwanted_passes: str) -> dict[str, Any]:
+    """By default XLA trades NumPy's values for speed. `self_check` shows that these took effect."""
+    return {
+        # Its algebra turns x / 49 into x * (1 / 49), (x + a) - a into x, and NaN * False into 0.
+        "xla_disable_hlo_passes": ",".join(["algsimp", *unwanted_passes]),
+        # It would skip the rounding between two float16 or bfloat16 operations.
+        "xla_allow_excess_precision": False,
+        # This library's reductions drop NaN, so it gets the matrix products alone.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    }
 
 
 def _copy(output: Array, result: Array) -> None:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from joulewire_protocol import graph
 from joulewire_protocol.graph.primitive import without
 
+_LARGE = 2**15  # elements
 _SCATTERS: dict[str, Any] = {
     "replace": lax.scatter,
     "add": lax.scatter_add,
@@ -25,15 +26,29 @@ def update_slice(node: graph.UpdateSlice, platform: str, operand: Array, update:
     if update.size == 0:
         return operand
     gaps = [
-        (0, 0, stride - 1 if size > 1 else 0)
-        for stride, size in zip(node.strides, update.shape, strict=True)
+        step - 1 if size > 1 else 0 for step, size in zip(node.strides, update.shape, strict=True)
     ]
-    if any(gap for _, _, gap in gaps):
-        written = lax.pad(lax.full(update.shape, True), False, gaps)
-        spread = lax.pad(update, np.zeros((), update.dtype), gaps)
-        limits = [start + size for start, size in zip(node.starts, spread.shape, strict=True)]
-        update = lax.select(written, spread, lax.slice(operand, node.starts, limits))
+    spans = [size + (size - 1) * gap for size, gap in zip(update.shape, gaps, strict=True)]
+    if platform == "cpu" and _LARGE <= operand.size <= 2 * update.size:
+        # One pass on all cores. A write in place would store the update, then copy it on one.
+        after = (np.subtract(operand.shape, node.starts) - spans).tolist()
+        whole: Array = lax.optimization_barrier(
+            _overlaid(operand, update, node.starts, after, gaps)
+        )
+        return whole
+    if any(gaps):
+        window, none = (
+            lax.slice(operand, node.starts, np.add(node.starts, spans).tolist()),
+            [0] * len(gaps),
+        )
+        update = _overlaid(window, update, none, none, gaps)
     return dynamic_update_slice(platform, operand, update, *map(np.int64, node.starts))
+
+
+def _overlaid(operand: Array, update: Array, before: Any, after: Any, gaps: Any) -> Array:
+    widths = list(zip(before, after, gaps, strict=True))
+    written = lax.pad(lax.full(update.shape, True), False, widths)
+    return lax.select(written, lax.pad(update, np.zeros((), update.dtype), widths), operand)
 
 
 def dynamic_slice(node: graph.DynamicSlice, operand: Array, *starts: Array) -> Array:
