@@ -41,7 +41,7 @@ class Core:
     def __init__(self, codec: str, drive: Drive) -> None:
         self._codec, self._drive = codec_named(codec), drive
         self.targets = Targets()
-        self._bundles = repeats.Decoder(DEFAULT_LIMITS)
+        self._bundles = repeats.ReplyDecoder()
 
     def run(
         self, program: Runnable, inputs: tuple[Any, ...], out: Any, **given: Any
@@ -134,8 +134,8 @@ class Core:
         self, route: str, target: Target, inputs: tuple[Any, ...], options: JobOptions, out: Any
     ) -> Request:
         tensors = [
-            Resident(each.id) if isinstance(each, ResidentTensor) else as_tensor(each, f"input {i}")
-            for i, each in enumerate(target.flatten(inputs))
+            Resident(each.id) if isinstance(each, ResidentTensor) else each
+            for each in target.flatten(inputs)
         ]
         if out is not None and target.outputs is not None:
             signature = target.signature or plain_signature(len(target.outputs))
@@ -154,24 +154,24 @@ class Core:
         codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", "").partition(";")[0])
         if codec is None:
             raise foreign(reply)
-        message = (
-            self._bundles.decode(reply.body)
-            if codec is _BUNDLE
-            else codec.decode(reply.body, DEFAULT_LIMITS)
-        )
+        if codec is _BUNDLE:
+            tensors, report = self._bundles.decode(reply.body)
+        else:
+            message = codec.decode(reply.body, DEFAULT_LIMITS)
+            tensors, report = message.tensors, message.fields.get("report")
         outputs: list[Any] = [
-            ResidentTensor(each, self._drive) if isinstance(each, Resident) else each
-            for each in message.tensors
+            ResidentTensor(each, self._drive) if type(each) is Resident else each
+            for each in tensors
         ]
         if codec.name == "ref" and target and target.output_dtypes:
             pairs = zip(outputs, target.output_dtypes, strict=True)
             outputs = [narrow(array, dtype, "an output") for array, dtype in pairs]
-        report = message.fields.get("report") or reply.headers[REPORT_HEADER.lower()].encode()
+        report = report or reply.headers[REPORT_HEADER.lower()].encode()
         return outputs, report if isinstance(report, bytes) else Report.model_validate(report)
 
 
 def frozen(program: Runnable, inputs: tuple[Any, ...]) -> Program | str:
-    if isinstance(program, Program | str):
+    if isinstance(program, (Program, str)):
         return program
     if not callable(program):
         raise RequestError(

@@ -11,8 +11,8 @@ from joulewire_protocol.errors import InputError, ProgramNotFoundError
 from joulewire_protocol.graph import Input
 from joulewire_protocol.graph.whole import DIGEST_PATTERN
 from joulewire_protocol.options import check_name
-from joulewire_protocol.tensors import DTYPES, Dtype, TensorType
-from joulewire_tracer import Program, Signature
+from joulewire_protocol.tensors import DTYPES, Dtype, TensorType, as_tensor
+from joulewire_tracer import Placeholder, Program, Signature
 from joulewire_tracer.program import parse_signature
 
 Runnable: TypeAlias = Callable[..., Any] | Program | str
@@ -32,9 +32,15 @@ class Target(NamedTuple):
     lines: int | None = None  # of the `Program` that was sent under this digest
 
     def flatten(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        """The program's inputs, in order."""
-        if self.model is None:
-            return self.signature.flatten(arguments) if self.signature else arguments
+        """The program's inputs, in order: each an array of one of our dtypes, or resident."""
+        if self.signature and self.model is None:
+            return self.signature.flatten(arguments)
+        return [
+            each if isinstance(each, Placeholder) else as_tensor(each, f"input {index}")
+            for index, each in enumerate(self._named(arguments) if self.model else arguments)
+        ]
+
+    def _named(self, arguments: tuple[Any, ...]) -> list[Any]:
         names = [each.name for each in self.inputs]
         given = arguments[0] if len(arguments) == 1 else None if arguments else {}
         if not isinstance(given, Mapping) or set(given) != set(names):
@@ -128,7 +134,7 @@ def _target_of(description: dict[str, Any]) -> Target:
 
 
 def _name_of(program: Program | str) -> str:
-    return program.digest if isinstance(program, Program) else program
+    return program if isinstance(program, str) else program.digest
 
 
 def route_of(name: str) -> str:

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from joulewire_protocol.errors import LimitError, PayloadError, ProgramChangedError
@@ -22,7 +23,6 @@ from joulewire_service.scheduler import Finished, Scheduler
 from joulewire_service.settings import Settings
 from joulewire_service.stores.programs import ProgramStore, StoredProgram
 from joulewire_service.stores.tensors import TensorStore
-from joulewire_service.usage import Usage
 from joulewire_service.workers import Job, Outcome, Stored
 from joulewire_service.workers.providing import provide_workers
 
@@ -68,11 +68,15 @@ class _Finder:
     """What one request's worker may fetch. All that it found lasts as long as the request."""
 
     def __init__(self, tensors: TensorStore, *given: Stored | None) -> None:
-        self._tensors = tensors
-        self._found = {stored.key: stored for stored in given if stored}
-        for stored in given:
+        self._tensors, self._given = tensors, given
+
+    @cached_property  # a worker that has all it needs never asks
+    def _found(self) -> dict[str, Stored]:
+        found = {stored.key: stored for stored in self._given if stored}
+        for stored in self._given:
             if isinstance(stored, StoredProgram):
-                self._found |= stored.lenders
+                found |= stored.lenders
+        return found
 
     def __call__(self, key: str) -> Stored:
         if key not in self._found:
@@ -128,21 +132,25 @@ class Service:
         spent_seconds: float = 0.0,
     ) -> Ran:
         """`reply` names the outputs' codec; `extras` are for the worker's codecs to read."""
-        names = program.output_names()
+        names, key, timeout_seconds = (
+            program.output_names(),
+            program.key,
+            self.timeout_seconds(options),
+        )
         task = {
             "kind": "run",
             "id": order.id,
-            "program": program.key,
+            "program": key,
             "codec": order.codec,
             "reply": reply,
             "names": names,
-            "options": vars(options),
+            "options": vars(options) | {"timeout": timeout_seconds},
             **(extras or {}),
         }
         # Only a hint for the scheduler, so a glance at the start of the body is enough.
         ids = map(bytes.decode, _RESIDENT_ID.findall(order.body.data[:_GLANCE_BYTES]))
-        job = Job(task, order.body, _Finder(self.tensors, program.stored), (program.key, *ids))
-        finished = await self.scheduler.submit(job, self.timeout_seconds(options), spent_seconds)
+        job = Job(task, order.body, _Finder(self.tensors, program.stored), (key, *ids))
+        finished = await self.scheduler.submit(job, timeout_seconds, spent_seconds)
         fields, buffers = finished.outcome
         name = program.name
         if name is None:
@@ -219,27 +227,27 @@ def _adopt(program: StoredProgram, inspection: dict[str, Any]) -> list[str]:
 
 def _report(order: Order, program: str, precision: Precision, finished: Finished) -> dict[str, Any]:
     fields = finished.outcome.fields
-    usage, energy = Usage.parse(fields["usage"]), fields["energy"]
+    energy, timing = fields["energy"], fields["timing"]
     if not fields["exact_work"]:
         energy["notes"].append(_INEXACT_WORK)
-    bookkeeping.soon(metrics.count_run, usage, energy, finished.queue_seconds)
-    return {
+    total_seconds = time.monotonic() - order.started
+    report = {
         "id": order.id,
         "program": program,
         "executor": fields["executor"],
         "fallback": fields["fallback"],
-        "device": usage.device.name,
+        "device": fields["device"],
         "node": finished.node,
         "attempts": finished.attempts,
         "precision": precision,
         "timing": {
             "queue_seconds": finished.queue_seconds,
-            "compile_seconds": usage.compile.seconds if usage.compile else 0.0,
-            "run_seconds": max(usage.run.seconds - fields["transfer_seconds"], 0.0),
-            "transfer_seconds": fields["transfer_seconds"],
-            "total_seconds": time.monotonic() - order.started,
+            **timing,
+            "total_seconds": total_seconds,
         },
         "work": fields["work"],
         "energy": energy,
         "verification": fields["verification"],
     }
+    bookkeeping.soon(metrics.count_run, report)
+    return report

@@ -5,8 +5,6 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from joulewire_service.usage import Usage
-
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 _METHODS = {"GET", "POST", "PUT", "DELETE"}
@@ -46,8 +44,9 @@ def count_request(route: str, method: str, status: int, seconds: float) -> None:
     _child(LATENCY, route).observe(seconds)
 
 
-def count_run(usage: Usage, energy: dict[str, Any], queue_seconds: float) -> None:
-    QUEUE_SECONDS.observe(queue_seconds)
-    _child(COMPILE_CACHE, "miss" if usage.compile else "hit").inc()
+def count_run(report: dict[str, Any]) -> None:
+    timing, energy = report["timing"], report["energy"]
+    QUEUE_SECONDS.observe(timing["queue_seconds"])
+    _child(COMPILE_CACHE, "miss" if timing["compile_seconds"] else "hit").inc()
     if energy["joules"] is not None:
-        _child(JOULES, usage.device.name, energy["method"]).inc(energy["joules"])
+        _child(JOULES, report["device"], energy["method"]).inc(energy["joules"])

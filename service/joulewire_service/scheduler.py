@@ -176,11 +176,12 @@ class Scheduler:
         if not free:
             return None
         held = self._holdings_of
-        worker = max(free, key=lambda each: len(held[each].intersection(uses)))
+        if not held[worker := free[0]].issuperset(uses):
+            worker = max(free, key=lambda each: len(held[each].intersection(uses)))
+            if len(held[worker]) > _REMEMBERED_KEYS:
+                held[worker].clear()
+            held[worker].update(uses)
         self._idle.remove(worker)
-        if len(held[worker]) > _REMEMBERED_KEYS:
-            held[worker].clear()
-        held[worker].update(uses)
         if exclusive:
             self._reserved_nodes.add(worker.node)
         return worker

@@ -379,3 +379,19 @@ def test_an_error_names_the_line_of_the_function_that_was_run(client):
             jw.ComputationError, match=f"test_run.py:{twin.__code__.co_firstlineno}"
         ):
             client.run(twin, np.ones(3), np.array(9))
+
+
+def test_a_repeated_call_sees_new_values_options_and_programs(client, executor):
+    rows = np.random.default_rng(0).random((4, 300, 200), np.float32)
+
+    def run(x, **options):
+        return client.run("repeated", x, x[0], executor=executor, **options)
+
+    for scale in (3, 5):
+        client.register("repeated", jw.trace(lambda a, b, s=scale: a * s - b, rows[0], rows[0, 0]))
+        for x in [*rows, *map(np.asfortranarray, rows)]:
+            np.testing.assert_array_equal(run(x).value, x * scale - x[0])
+        assert run(x, verify=True).report.verification.passed
+        assert (run(x, precision="float64").value != run(x).value).any()
+        np.testing.assert_array_equal(run(x, keep=True).value.numpy(), x * scale - x[0])
+    client.unregister("repeated")

@@ -30,7 +30,7 @@ from joulewire_protocol.codecs.message import (
     parse_resident,
 )
 from joulewire_protocol.errors import PayloadError, UnsupportedError
-from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, MAX_BYTES, Array, Dtype, TensorType
+from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, MAX_BYTES, Dtype, TensorType
 
 MAGIC = b"\x89JWB"
 _VERSION = 1
@@ -63,10 +63,6 @@ class Slot(NamedTuple):
             "offset": self.offset,
             "count": count,
         }
-
-    def view(self, region: Array, label: str) -> Array:
-        storage = typed_view(region, self.dtype, self.offset, self.layout.count, label)
-        return strided_view(storage, self.layout, label)
 
 
 def compose(

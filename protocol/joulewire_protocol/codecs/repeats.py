@@ -6,14 +6,14 @@ They give what `bundle.encode` and `bundle.decode` give. Those do the work the f
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from joulewire_protocol.buffers import ALIGNMENT, address_of
+from joulewire_protocol.buffers import POOLED_BYTES, address_of
 from joulewire_protocol.codecs import bundle
-from joulewire_protocol.codecs.layout import Layout
-from joulewire_protocol.codecs.message import Chunks, Entry, Limits, Message
+from joulewire_protocol.codecs.layout import Layout, bytes_of
+from joulewire_protocol.codecs.message import Chunks, Entry, Message
 from joulewire_protocol.tensors import Array, Dtype, Shape, TensorType
 
 _FEW = 16  # tensors
@@ -21,15 +21,18 @@ _SHORT_HEADER_BYTES = 8192
 _REMEMBERED = 256
 _REPORT = b',"report":'
 
+Place: TypeAlias = tuple[Shape, Dtype, int, Shape]  # with the offset and strides in bytes
+
 
 def encode(tensors: Sequence[Entry]) -> Chunks:
-    arrays = [each for each in tensors if type(each) is np.ndarray and each.flags.c_contiguous]
-    if not 0 < len(arrays) == len(tensors) <= _FEW:
+    types = [(t.dtype, t.shape) for t in tensors if type(t) is np.ndarray and t.flags.c_contiguous]
+    if not 0 < len(types) == len(tensors) <= _FEW:
         return bundle.encode(Message(tensors))
-    before = _before_each(tuple([(each.dtype, each.shape) for each in arrays]))
     chunks: Chunks = []
-    for lead, array in zip(before, arrays, strict=True):
-        chunks += (lead, array.reshape(-1).view(np.uint8).data)
+    array: Any
+    for lead, array in zip(_before_each(tuple(types)), tensors, strict=True):
+        small = array.nbytes < POOLED_BYTES
+        chunks += lead, array.tobytes() if small else bytes_of(array.reshape(-1))
     return chunks
 
 
@@ -41,46 +44,50 @@ def _before_each(types: tuple[tuple[Dtype, Shape], ...]) -> list[bytes]:
     return [bundle.encode_header([slot.document() for slot in slots], {}), *paddings]
 
 
-class Decoder:
-    """For buffers that start on 64 bytes. A report may be left as its JSON text, in bytes."""
+def head_of(data: Array) -> bytes | None:
+    """All that comes before a bundle's data region, unless that is long. Nothing is checked."""
+    view = data.data
+    end = bundle.PREFIX.size + int.from_bytes(view[8 : bundle.PREFIX.size], "little")
+    return bytes(view[:end]) if end <= _SHORT_HEADER_BYTES else None
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._known: dict[object, tuple[list[Any], Sequence[str | None], int]] = {}
 
-    def decode(self, data: Array) -> Message:
-        head = data[:_SHORT_HEADER_BYTES].tobytes()
-        start = bundle.PREFIX.size + int.from_bytes(head[8 : bundle.PREFIX.size], "little")
-        if start > len(head) or start % ALIGNMENT:
-            return bundle.decode(data, self._limits)
-        entries, _, report = head[bundle.PREFIX.size : start].partition(_REPORT)
-        key = head[:8], entries, len(data) - start, bool(report)
-        if (known := self._known.get(key)) is None:
-            message = bundle.decode(data, self._limits)
-            self._remember(key, message, data[start:])
-            return message
-        places, names, payload_bytes = known
-        arrays = [
-            np.ndarray(shape, dtype, data, start + at, steps) for shape, dtype, at, steps in places
-        ]
-        return Message(
-            arrays, names, {"report": report.rstrip()[:-1]} if report else {}, payload_bytes
-        )
+def places_of(tensors: Sequence[object], data: Array) -> list[Place] | None:
+    """Where each lies in `data`; None unless all are views of it that need no looking at."""
+    places = []
+    for each in tensors:
+        # A bool's bytes must be made 0 or 1.
+        if (
+            type(each) is not np.ndarray
+            or each.dtype == bool
+            or not np.may_share_memory(each, data)
+        ):
+            return None
+        places.append((each.shape, each.dtype, address_of(each) - address_of(data), each.strides))
+    return places
 
-    def _remember(self, key: object, message: Message, region: Array) -> None:
-        places = []
-        for each in message.tensors:
-            # A bool's bytes must be looked at every time.
-            if (
-                type(each) is not np.ndarray
-                or each.dtype.kind == "b"
-                or not np.may_share_memory(each, region)
-            ):
-                return
-            places.append(
-                (each.shape, each.dtype, address_of(each) - address_of(region), each.strides)
-            )
-        if message.fields.keys() <= {"report"}:
+
+def arrays_at(places: Sequence[Place], data: Array) -> list[Array]:
+    """`data` must be aligned as that was of which the places were taken."""
+    return [np.ndarray(shape, dtype, data, at, steps) for shape, dtype, at, steps in places]
+
+
+class ReplyDecoder:
+    """For a run's replies, whose header ends with the report. That may be left as JSON text."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, list[Place]] = {}
+
+    def decode(self, data: Array) -> tuple[Sequence[Entry], Any]:
+        """The tensors and the report."""
+        head = head_of(data) or b""
+        entries, _, report = head[bundle.PREFIX.size :].partition(_REPORT)
+        region = data[len(head) :]
+        key = head[:8], entries, len(region)
+        if report and (places := self._known.get(key)):
+            return arrays_at(places, region), report.rstrip()[:-1]
+        message = bundle.decode(data)
+        if report and (places := places_of(message.tensors, region)):
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[key] = places, message.names, message.payload_bytes
+            self._known[key] = places
+        return message.tensors, message.fields.get("report")

@@ -29,7 +29,7 @@ class ModelProgram(Program):
         )
         if model.blockers:
             raise UnsupportedError(f"the model cannot be run here: {'; '.join(model.blockers)}")
-        self.node_count = model.node_count
+        self.node_count, self.follows_types = model.node_count, not model.shaping
         self._inputs = [
             Input(name=port.name[:1000], dtype=_describe(port).get("dtype"))
             for port in model.inputs

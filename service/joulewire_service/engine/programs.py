@@ -40,6 +40,8 @@ class Specialised(NamedTuple):
 
 
 class Program(ABC):
+    follows_types = True  # whether its graph depends on nothing but its inputs' types
+
     @abstractmethod
     def declared(self, count: int) -> Sequence[Input]:
         """What it says of its inputs, when it is given `count` of them."""

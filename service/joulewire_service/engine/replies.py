@@ -5,6 +5,7 @@ Each kind of reply is made before the run, so that one which cannot be given is 
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import BY_NAME, Chunks, Message, bundle, json
 from joulewire_protocol.codecs.layout import Layout
-from joulewire_protocol.tensors import Array, TensorType
+from joulewire_protocol.tensors import Array, Dtype, Shape, TensorType
 from joulewire_service.engine.config import Config
 from joulewire_service.engine.holdings import Host
 from joulewire_service.engine.programs import describe_type
@@ -54,26 +55,34 @@ class Bundled:
     """The outputs are written straight into the reply's data region."""
 
     def __init__(self, types: Sequence[TensorType], host: Host) -> None:
-        slots, self._entries, self._payload_bytes = _laid_out(tuple(types))
-        self._region = region = host.allocate(slots[-1].end if slots else 0)
-        self.outputs = []
-        end = 0
-        for slot in slots:
-            if slot.offset > end:
-                region[end : slot.offset] = 0  # it holds another request's bytes
-            end = slot.end
-            self.outputs.append(np.ndarray(slot.layout.shape, slot.dtype, region, slot.offset))
+        self._entries, places, gaps, size, self._payload_bytes = _laid_out(tuple(types))
+        self._region = region = host.allocate(size)
+        for gap in gaps:
+            region[gap] = 0  # it holds another request's bytes
+        self.outputs = [np.ndarray(shape, dtype, region, at) for shape, dtype, at in places]
 
     def pack(self) -> Packed:
         return Packed(self._entries, [self._region], self._payload_bytes)
 
 
+class _Region(NamedTuple):
+    entries: list[dict[str, Any]]
+    places: list[tuple[Shape, Dtype, int]]
+    gaps: list[slice]
+    size: int
+    payload_bytes: int
+
+
 @lru_cache(16)
-def _laid_out(types: tuple[TensorType, ...]) -> tuple[list[bundle.Slot], list[dict[str, Any]], int]:
-    slots = (
-        bundle.compose([(each, Layout.row_major(each.shape)) for each in types]) if types else []
+def _laid_out(types: tuple[TensorType, ...]) -> _Region:
+    slots = bundle.compose([(t, Layout.row_major(t.shape)) for t in types]) if types else []
+    return _Region(
+        [slot.document() for slot in slots],
+        [(slot.layout.shape, slot.dtype, slot.offset) for slot in slots],
+        [slice(a.end, b.offset) for a, b in pairwise(slots) if a.end < b.offset],
+        slots[-1].end if slots else 0,
+        sum(slot.nbytes for slot in slots),
     )
-    return slots, [slot.document() for slot in slots], sum(slot.nbytes for slot in slots)
 
 
 class Encoded:

@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from joulewire_protocol.buffers import PrivatePool
-from joulewire_protocol.codecs import Message, bundle, repeats
+from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.errors import JoulewireError, LimitError
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Array
@@ -18,9 +18,10 @@ from joulewire_service.engine.config import Config
 from joulewire_service.engine.holdings import Holdings, Host, decode
 from joulewire_service.engine.plans import Plan, Planner
 from joulewire_service.engine.programs import GraphProgram, Program
+from joulewire_service.engine.repeats import Repeats
 from joulewire_service.engine.trials import Trials
 from joulewire_service.inference.requests import InferenceRequest, all_binary, inflate
-from joulewire_service.usage import Stopwatch, Usage
+from joulewire_service.usage import Stopwatch, Usage, Window
 from joulewire_service.verification import verify
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Engine:
         self._holdings = Holdings(config, host)
         self._pool = PrivatePool(config.memory_bytes // 32)
         self._trials = Trials(self._planner, self._pool, config)
-        self._bundles = repeats.Decoder(config.codec_limits)
+        self._repeats = Repeats()
         self._blas = ThreadpoolController().select(user_api="blas")
         self._blas_limit: Any = None
 
@@ -46,12 +47,14 @@ class Engine:
     def forget(self, key: str) -> None:
         self._holdings.forget(key)
         self._trials.forget(key)
+        self._repeats.clear()
 
     def handle(self, task: Task, body: Array) -> Answer:
         """Raises nothing but our own errors."""
         try:
             if task["kind"] == "run":
                 return self._run(task, body)
+            self._repeats.clear()
             self._share_processors(task.get("crowded", False))
             if task["kind"] == "inspect":
                 return self._holdings.inspect(task["program"]), []
@@ -77,17 +80,35 @@ class Engine:
             self._blas_limit = None
 
     def _run(self, task: Task, body: Array) -> Answer:
-        options = task["options"]
+        if repeat := self._repeats.recall(task, body):
+            return self._answer(task, *repeat, None)
         if task["codec"] == "inference":
             json_bytes, limits = task["json_bytes"], self._config.codec_limits
             request = InferenceRequest.parse(body.data, json_bytes, limits)
             message = request.tensors(body, json_bytes, limits)
-        elif task["codec"] == "bundle":
-            message = self._bundles.decode(body)
         else:
             message = decode(task["codec"], body, self._config)
         call, program = self._bind(task["program"], task["codec"], message)
+        options = task["options"]
         plan, compiling = self._planner.plan(call, options["executor"], options["precision"])
+        if compiling:
+            self._repeats.clear()
+        if program.follows_types:
+            self._repeats.remember(task, body, message, call, plan)
+        fields, buffers = self._answer(task, call, plan, message.payload_bytes, compiling)
+        if task["program"] is None:
+            # The server keeps a graph that a body carried, so that its digest can name it next.
+            assert isinstance(program, GraphProgram)
+            arrays = [constant.array for constant in program.constants.values()]
+            alone = Message(arrays, list(program.constants), {"graph": message.fields["graph"]})
+            fields["inspection"] = program.inspection()
+            buffers = [*buffers, replies.join(bundle.encode(alone), self._host)]
+        return fields, buffers
+
+    def _answer(
+        self, task: Task, call: Call, plan: Plan, payload_bytes: int, compiling: Window | None
+    ) -> Answer:
+        options = task["options"]
         if plan.cost.flops > _THREADED_FLOPS or not plan.cost.exact:
             self._share_processors(task.get("crowded", False))
         reply = replies.reply_for(task, plan.outputs, self._host, self._pool, self._config)
@@ -115,23 +136,21 @@ class Engine:
             "entries": entries,
             "executor": plan.executor_name,
             "fallback": plan.fallback,
+            "device": plan.device.name,
             "usage": Usage(plan.device, running, compiling, verifying),
-            "transfer_seconds": transfer_seconds,
+            "timing": {
+                "compile_seconds": compiling.seconds if compiling else 0.0,
+                "run_seconds": max(running.seconds - transfer_seconds, 0.0),
+                "transfer_seconds": transfer_seconds,
+            },
             "work": {
                 "flops": plan.cost.flops,
                 "memory_bytes": plan.cost.memory_bytes,
-                "payload_bytes": message.payload_bytes + reply_bytes,
+                "payload_bytes": payload_bytes + reply_bytes,
             },
             "exact_work": plan.cost.exact,
             "verification": verification,
         }
-        if task["program"] is None:
-            # The server keeps a graph that a body carried, so that its digest can name it next.
-            assert isinstance(program, GraphProgram)
-            arrays = [constant.array for constant in program.constants.values()]
-            alone = Message(arrays, list(program.constants), {"graph": message.fields["graph"]})
-            fields["inspection"] = program.inspection()
-            buffers = [*buffers, replies.join(bundle.encode(alone), self._host)]
         return fields, buffers
 
     def _simplify(self, task: Task, body: Array) -> Answer:

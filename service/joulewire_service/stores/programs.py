@@ -132,8 +132,9 @@ class ProgramStore:
 
     def _touch(self, digest: str) -> None:
         """Lenders count as used after their borrowers, so that those are evicted first."""
-        for program in (self._cached[digest], *set(self._cached[digest].lenders.values())):
-            self._cached.move_to_end(program.description["digest"])
+        self._cached.move_to_end(digest)
+        for lender in set(self._cached[digest].lenders.values()):
+            self._cached.move_to_end(lender.description["digest"])
 
     def _evict(self, digest: str) -> None:
         if evicted := self._cached.pop(digest, None):

@@ -3,6 +3,7 @@
 Exposing a value changes what a compiler fuses, so nothing found here changes the verdict.
 """
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,7 +17,6 @@ from joulewire_service.verification.judge import Judge
 from joulewire_service.verification.runs import Excerpt, prepare, require_room, types_of
 
 # The verdict is worth more than the search, which must not run the job into its deadline.
-_DEFAULT_SECONDS = 30.0
 _SHARE_OF_TIMEOUT = 0.25
 _SOURCE_LETTERS = 200  # a report must fit in a header
 
@@ -27,8 +27,7 @@ class Search:
     def __init__(self, subject: Executor, judge: Judge) -> None:
         self._subject = subject
         self._judge = judge._replace(options=judge.options.model_copy(update={"max_mismatches": 0}))
-        timeout = judge.options.timeout
-        seconds = _DEFAULT_SECONDS if timeout is None else timeout * _SHARE_OF_TIMEOUT
+        seconds = (judge.options.timeout or math.inf) * _SHARE_OF_TIMEOUT
         self._deadline = time.monotonic() + seconds
 
     def find(

@@ -16,8 +16,9 @@ from joulewire_protocol.profiles import Profile
 from joulewire_service.energy import Ledger, Ticket
 from joulewire_service.engine.config import Config
 from joulewire_service.memory import Buffer, Memory
-from joulewire_service.usage import CPU, Device, Usage
+from joulewire_service.usage import Device
 from joulewire_service.workers import Job, Outcome
+from joulewire_service.workers.billing import close_ticket, open_ticket
 from joulewire_service.workers.frames import PREFIX, frame
 from joulewire_service.workers.profiles import OnProgress, run_profile
 
@@ -79,13 +80,11 @@ class LocalWorker(asyncio.Protocol):
         if not self.alive:
             raise WorkerLostError("the worker died before the job began")
         # A job like the last that asked for a buffer gets one unasked, which saves a round trip.
-        like_last = self._last_asked[0] == _likeness(job)
-        spare = [self._memory.allocate(self._last_asked[1])] if like_last else []
+        likeness, size = self._last_asked
+        spare = [self._memory.allocate(size)] if size and likeness == _likeness(job) else []
         self._job, self._reply = job, asyncio.get_running_loop().create_future()
         self._settled.clear()
-        if job.task["kind"] == "run":
-            on_host = job.task["options"]["executor"] == "reference"
-            self._ticket = self.ledger.begin(CPU if on_host else self.device)
+        self._ticket = open_ticket(self.ledger, self.device, job.task)
         self._send({"task": job.task}, [job.body, *spare])
         return await self._reply
 
@@ -164,21 +163,23 @@ class LocalWorker(asyncio.Protocol):
             self._send({"details": [each.details for each in found]}, [s.buffer for s in found])
 
     def _send(self, message: dict[str, Any], buffers: Sequence[Buffer] = ()) -> None:
-        self._shared.update((each.block.key, each) for each in buffers if each.block)
+        keyed: list[tuple[memoryview, str | None]] = []
+        for buffer in buffers:
+            data, block = buffer
+            keyed.append((data, block.key if block else None))
+            if block:
+                self._shared[block.key] = buffer
         if not self._transport.is_closing():
-            keyed = [(data, block.key if block else None) for data, block in buffers]
             self._transport.write(frame(message, keyed))
 
     def _finish(self, result: Outcome | JoulewireError) -> None:
         ticket, self._ticket, self._job = self._ticket, None, None
         self._shared.clear()
         self._settled.set()
-        if ticket is not None and isinstance(result, Outcome):
-            usage = Usage.parse(result.fields["usage"])
-            payload_bytes = result.fields["work"]["payload_bytes"]
-            result.fields["energy"] = self.ledger.finish(ticket, usage, payload_bytes)
-        elif ticket is not None:
-            self.ledger.abandon(ticket)
+        if ticket is not None:
+            close_ticket(
+                self.ledger, ticket, result.fields if isinstance(result, Outcome) else None
+            )
         reply, self._reply = self._reply, None
         if reply is None or reply.done():
             return

@@ -27,7 +27,7 @@ class Channel:
 
     def __init__(self, messages: socket.socket, descriptors: socket.socket) -> None:
         self._messages, self._descriptors = messages, descriptors
-        self._reader = messages.makefile("rb")
+        self._reader = os.fdopen(messages.fileno(), "rb", closefd=False)
         self._mappings: dict[tuple[str, bool], Array] = {}
         self._allocated: dict[int, tuple[Array, str]] = {}
         self._gone: list[str] = []

@@ -213,14 +213,13 @@ def aligned(data):
 
 @given(st.lists(arrays(), min_size=1, max_size=3))
 def test_the_shortcuts_for_repeats_give_what_the_codec_gives(sent):
-    sent, decoder = list(map(as_tensor, sent)), repeats.Decoder(Limits())
+    sent, decoder = list(map(as_tensor, sent)), repeats.ReplyDecoder()
     assert b"".join(repeats.encode(sent)) == encode(sent, "bundle")
     for report in ({"id": 1}, {"id": 2}, {"id": "x" * 100}, None, None):
         data = b"".join(bundle.encode(Message(sent, fields={"report": report} if report else {})))
-        message = decoder.decode(aligned(data))
-        found = message.fields.get("report")
+        tensors, found = decoder.decode(aligned(data))
         assert (json.loads(found) if isinstance(found, bytes) else found) == report
-        for actual, expected in zip(message.arrays(), sent, strict=True):
+        for actual, expected in zip(tensors, sent, strict=True):
             assert_identical(actual, expected)
         for damaged in (data[:-1], data + b"\0", data[:4] + b"\2" + data[5:]):
             with pytest.raises(PayloadError):

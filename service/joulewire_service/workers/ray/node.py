@@ -22,7 +22,8 @@ from joulewire_protocol.errors import JoulewireError, UnsupportedError, WorkerLo
 from joulewire_service import logs, settings
 from joulewire_service.energy import Ledger
 from joulewire_service.engine.config import Config
-from joulewire_service.usage import CPU, Device, Usage
+from joulewire_service.usage import Device
+from joulewire_service.workers.billing import close_ticket, open_ticket
 from joulewire_service.workers.cards import VISIBLE_CARDS
 from joulewire_service.workers.machine import keep_workers
 from joulewire_service.workers.profiles import run_profile
@@ -92,19 +93,14 @@ class _Engine:
             ray.kill(self.actor)
 
     async def call(self, request: dict[str, Any], parcels: list[Parcel]) -> Letter:
-        task, ticket = request["task"], None
-        if task["kind"] == "run":
-            on_host = task["options"]["executor"] == "reference"
-            ticket = self.ledger.begin(CPU if on_host else self.device)
+        ticket, fields = open_ticket(self.ledger, self.device, request["task"]), None
         try:
             answer, outputs = await self._ask(self.actor.handle.remote(to_json(request), parcels))
-            if ticket is not None and (fields := answer.get("result")):
-                usage, payload_bytes = Usage.parse(fields["usage"]), fields["work"]["payload_bytes"]
-                fields["energy"] = self.ledger.finish(ticket, usage, payload_bytes)
-            return to_json(answer), outputs
+            fields = answer.get("result")
         finally:
             if ticket is not None:
-                self.ledger.abandon(ticket)
+                close_ticket(self.ledger, ticket, fields)
+        return to_json(answer), outputs
 
     async def step(
         self, request: dict[str, Any], parcels: list[Parcel], fields: dict[str, Any]
