@@ -191,3 +191,8 @@ class TestOneMeaning:
             function(np.array(argument))
         with pytest.raises(ComputationError, match=message):
             run_traced(function, np.array(argument), executor=executor)
+
+
+@pytest.mark.parametrize("other", [None, "text"])
+def test_no_element_equals_what_is_not_a_number(other):
+    check(lambda x: (x == other, other != x), np.ones((2, 3)))

@@ -11,6 +11,7 @@ from joulewire_tracer.numpy import ufuncs
 from joulewire_tracer.numpy.array import Deferred, Table, Traced, fresh, is_traced, lift
 from joulewire_tracer.numpy.dispatch import IMPLEMENTATIONS, call, evaluate, invoke
 from joulewire_tracer.numpy.reductions import METHODS
+from joulewire_tracer.values import constant
 
 _ARITHMETIC = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
@@ -53,6 +54,9 @@ def _repeats(sequence: Any, count: Any) -> bool:
 def _operate(ufunc: Any, *operands: Any) -> Any:
     for each in operands:
         kind = type(each)
+        if (each is None or kind is str) and ufunc in (np.equal, np.not_equal):
+            value = constant(ufunc is np.not_equal, p.BOOL, operands[0].shape)
+            return fresh(value) if value.shape else NotImplemented
         if kind is not Traced and (
             issubclass(kind, Deferred | str) or each is None
             or getattr(kind, "__array_ufunc__", True) is None
