@@ -7,13 +7,13 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import compute, growth, wire
+from benchmarks import card, compute, growth, wire
 from benchmarks.measuring import Table
 from benchmarks.processes import ROOT
 
 BENCHMARKS = [
     *(wire.latency, wire.throughput, wire.memory),
-    *(compute.ten_kernels, compute.contraction, compute.minilm, compute.large_matmul),
+    *(compute.ten_kernels, compute.contraction, compute.minilm, card.large_matmul),
     *(growth.tenfold, growth.unrolled, growth.starting),
 ]
 PAGE, PLOT = ROOT / "docs/benchmarks.md", ROOT / "docs/wire.png"

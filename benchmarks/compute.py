@@ -1,6 +1,5 @@
 """Computing on the server, beside doing it in the caller's own process."""
 
-import os
 import time
 from functools import partial
 from statistics import geometric_mean
@@ -110,33 +109,3 @@ def minilm():
             goals.append(Goal(f"MiniLM served / onnxruntime, {batch} x 128", there / here, 1.3))
     title = "all-MiniLM-L6-v2: median ms"
     return Table(title, ["", "onnxruntime, in-process", "joulewire, served"], rows, goals)
-
-
-def large_matmul():
-    """Only where the server has a GPU; JAX then runs in this process too."""
-    with running("ours") as (ours,), ours.sdk() as client:
-        if client.info()["devices"][0]["kind"] != "gpu":
-            return None
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        import jax
-
-        a = kernels.normal(8192, 8192, scale=1 / 90).astype("bfloat16")
-        on_card, resident, matmul = jax.device_put(a), client.put(a), jax.jit(lambda x: x @ x)
-        expected = np.asarray(matmul(on_card))
-        reports = []
-
-        def served():
-            result = client.run("matmul", resident, resident)
-            if not jw.compare(result.value, expected, atol=1e-3, rtol=0.02).passed:
-                raise SystemExit("a wrong result")
-            reports.append(result.report)
-            return [result.report.timing.run_seconds]
-
-        local = timed(lambda: matmul(on_card).block_until_ready(), np.asarray)
-        here, there = in_turns({"here": local, "there": served}, 15).values()
-    speed = a.nbytes / min(report.timing.transfer_seconds for report in reports) / 1e9
-    rows = [["8192² bfloat16", milliseconds(here), milliseconds(there), f"{speed:.1f}"]]
-    goals = [Goal("GPU matmul's `run_seconds` / JAX in-process", there / here, 1.1)]
-    return Table(
-        "A resident matmul: median ms", ["", "JAX", "`run_seconds`", "download GB/s"], rows, goals
-    )

@@ -46,8 +46,14 @@ def latency():
         goals += [
             Goal(f"64 MiB on {executor} / raw socket", large[function] / large[RAW], at_most=1.5),
             Goal(f"Flight / 64 MiB on {executor}", large[FLIGHT] / large[function], at_least=3),
-            Goal(f"1 MiB program on {executor} / raw socket", medium[program] / medium[RAW], 3),
-            Goal(f"1 MiB program on {executor} / fastest peer", medium[program] / best_peer, 1),
+            *(
+                Goal(f"1 MiB {form} on {executor} / {other}", medium[ours] / seconds, most)
+                for form, ours in (("program", program), ("function", function))
+                for other, seconds, most in (
+                    ("raw socket", medium[RAW], 3),
+                    ("fastest peer", best_peer, 1),
+                )
+            ),
             Goal(
                 f"64 B program on {executor} / Flight per call",
                 small[program] / small[FLIGHT],
