@@ -5,32 +5,22 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import socket
-import ssl
 import sys
 import threading
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import uvicorn
 import uvloop
 
 from joulewire_protocol.errors import RequestError
 from joulewire_service import logs, system
-from joulewire_service.api.connection import connection_class
 from joulewire_service.jobs import Service
 from joulewire_service.settings import Settings
 
+if TYPE_CHECKING:
+    from joulewire_service.api.hosting import Server
+
 log = logging.getLogger(__name__)
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's, this does not raise the signal again, which would skip our clean-up."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
-        yield
 
 
 def serve(settings: Settings, *, private: bool) -> None:
@@ -57,47 +47,28 @@ async def _serve(settings: Settings, listener: socket.socket, private: bool) -> 
         task = asyncio.current_task()
         threading.Thread(target=_cancel_on_end_of_input, args=[task], daemon=True).start()
     service = Service(settings)
-    # FastAPI is imported while the first worker imports JAX.
-    configuring = asyncio.create_task(asyncio.to_thread(_configure, service))
+    # FastAPI and uvicorn are imported while the first worker imports JAX.
+    making = asyncio.create_task(asyncio.to_thread(_make_server, service))
     async with service.running():
-        config = await configuring
+        server = await making
         if settings.models:
             from joulewire_service.inference.serving import serve_models  # it imports onnx
 
             await serve_models(service, settings.models)
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
-        url = f"{'https' if config.ssl else 'http'}://{address}:{port}"
+        url = f"{'https' if server.config.ssl else 'http'}://{address}:{port}"
         log.info("serving on %s, with API docs at %s/docs", url, url)
         if private:
             print(url, flush=True)
         gc.freeze()
-        await _Server(config).serve([listener])
+        await server.serve([listener])
 
 
-def _configure(service: Service) -> uvicorn.Config:
-    from joulewire_service.api.app import create_app
+def _make_server(service: Service) -> "Server":
+    from joulewire_service.api.hosting import make_server
 
-    settings = service.settings
-    config = uvicorn.Config(
-        create_app(service),
-        http=connection_class(settings.max_header_bytes, settings.stall_seconds),
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        ssl_certfile=settings.ssl_certfile,
-        ssl_keyfile=settings.ssl_keyfile,
-    )
-    try:
-        config.load()
-    except ssl.SSLError as error:
-        raise RequestError(
-            f"--ssl-certfile and --ssl-keyfile must be a PEM pair: {error}"
-        ) from None
-    return config
+    return make_server(service)
 
 
 def _cancel_on_end_of_input(task: asyncio.Task[None]) -> None:

@@ -6,7 +6,6 @@ in size, and a peer that has stalled or left is noticed. The app works without i
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -202,8 +201,3 @@ class Connection(asyncio.BufferedProtocol):
             elif unsent_bytes or not answering:
                 http.transport.abort()
         self._watchdog = http.loop.call_later(self._stall_seconds, self._watch, state)
-
-
-def connection_class(max_header_bytes: int, stall_seconds: float) -> Any:
-    """What uvicorn takes as its `http` option."""
-    return partial(Connection, max_header_bytes, stall_seconds)

@@ -43,12 +43,14 @@ async def ready(request: Request) -> dict[str, bool]:
 @router.post("/repository/index", summary="List the models")
 async def index(request: Request) -> list[dict[str, str]]:
     store = service_of(request).programs
+    served = store.names()
     return [
         {"name": name, "version": store.describe(name).get("version", "1"), "state": "READY"}
-        for name in store.names()
+        for name in served
     ] + [
         {"name": name, "state": "UNAVAILABLE", "reason": f"{code}; the server's log has the cause"}
         for name, code in store.unavailable.items()
+        if name not in served
     ]
 
 
