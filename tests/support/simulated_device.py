@@ -72,6 +72,10 @@ class Job:
     def component(self):
         return self.energy["components"][0]
 
+    @property
+    def is_within_bounds(self):
+        return self.component["low_joules"] <= self.true_joules <= self.component["high_joules"]
+
 
 class Simulation:
     """Overlapping jobs take turns on the device, so each has 1/n of its own power.

@@ -34,13 +34,9 @@ def busy_minute(simulation, lengths, workers, pause_seconds):
     return replied
 
 
-def inside(job):
-    return job.component["low_joules"] <= job.true_joules <= job.component["high_joules"]
-
-
 def check_minute(simulation, mix, workers, pause_seconds):
     jobs = busy_minute(simulation, MIXES[mix], workers, pause_seconds)
-    covered = sum(map(inside, jobs)) / len(jobs)
+    covered = sum(job.is_within_bounds for job in jobs) / len(jobs)
     charged = sum(job.component["joules"] for job in jobs)
     ratio = charged / sum(job.true_joules for job in jobs)
     assert covered >= 0.99
@@ -59,7 +55,7 @@ def check_lone_jobs(simulation):
         job = Job(random.uniform(2, 2.2), watts, compile_seconds=random.choice([0, 0.5]))
         part = simulation.run(job).component
         assert part["method"] == "measured"
-        assert inside(job)
+        assert job.is_within_bounds
         widths += [
             1 - part["low_joules"] / part["joules"],
             part["high_joules"] / part["joules"] - 1,
@@ -120,4 +116,4 @@ def test_a_job_whose_power_changes_is_within_its_bounds(monkeypatch):
         simulation.advance(2)
         job.watts = 300
         simulation.advance(1)
-        assert inside(job)
+        assert job.is_within_bounds

@@ -117,7 +117,7 @@ def test_a_job_that_may_have_shared_the_card_widens_the_bounds(simulation):
     simulation.submit(Job(5, 0, device=CPU))
     job = simulation.run(Job(3, 200))
     assert job.component["method"] == "attributed"
-    assert job.component["low_joules"] <= job.true_joules <= job.component["high_joules"]
+    assert job.is_within_bounds
 
 
 def test_a_failed_job_is_charged_to_nobody_and_is_not_idle_power(simulation):

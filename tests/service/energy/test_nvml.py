@@ -13,10 +13,6 @@ from joulewire_service.usage import Device, Stopwatch, Usage
 from tests.support.simulated_device import Card, Job, Simulation, install_cards
 
 
-def inside(job):
-    return job.component["low_joules"] <= job.true_joules <= job.component["high_joules"]
-
-
 def publish_power(simulation, factor=1.0, counter=True):
     """Report power as newer cards do: the mean of the last second."""
     totals, publish_counter = [simulation.true_joules - simulation.watts] * 10, simulation.publish
@@ -75,7 +71,7 @@ def test_a_card_without_a_counter_has_its_power_integrated(monkeypatch):
     simulation.advance(3)
     job = simulation.run(Job(10, 200))
     assert job.component["joules"] == pytest.approx(job.true_joules, rel=0.06)
-    assert inside(job)
+    assert job.is_within_bounds
     assert any("integrated" in note for note in job.energy["notes"])
 
 
@@ -86,7 +82,7 @@ def test_a_counter_that_disagrees_with_power_widens_the_bounds(monkeypatch):
     simulation.advance(6)
     job = simulation.run(Job(10, 200))
     assert job.component["joules"] < 0.6 * job.true_joules
-    assert inside(job)
+    assert job.is_within_bounds
     assert any("disagreed" in note for note in job.energy["notes"])
 
 
@@ -108,7 +104,7 @@ def test_an_impossible_step_is_dropped(monkeypatch, jump_joules, reason):
     simulation.true_joules += jump_joules
     simulation.advance(3)
     assert job.component["joules"] == pytest.approx(job.true_joules, rel=0.08)
-    assert inside(job)
+    assert job.is_within_bounds
     assert any(reason in note for note in job.energy["notes"])
 
 

@@ -1,4 +1,4 @@
-"""Print what `begin` and `finish` cost together: python -m tests.service.energy.measure_overhead"""
+"""Print what `begin` and `finish` cost together: python -m benchmarks.ledger"""
 
 import timeit
 
