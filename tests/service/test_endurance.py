@@ -200,7 +200,7 @@ def test_health_answers_while_large_json_is_decoded(server):
 
 
 def test_a_tensor_past_2_gib_is_exact(tmp_path):
-    x = np.resize(np.arange(251, dtype=np.uint8), 2**31 + 8)
+    x = np.resize(np.arange(251, dtype=np.uint8), 2**31 + 2**26 + 8)
     with (
         serving(tmp_path, "--max-body-bytes=3GiB", "--memory-bytes=7GiB") as server,
         server.client() as client,

@@ -12,7 +12,8 @@ from joulewire_protocol.errors import JoulewireError
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 CONNECTION = "joulewire.connection"  # the scope's key for a `Connection`, which takes this message:
 WHOLE_REPLY = "joulewire.whole_reply"
-_TLS_SLICE_BYTES = 256 * 1024
+# libuv refuses a write of 2 GiB. TLS encrypts all that it is given, out of sight of flow control.
+_WRITE_BYTES = {"http": 2**30, "https": 2**18}
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
@@ -34,17 +35,16 @@ class ChunksResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         head = {"status": self.status_code, "headers": self.raw_headers}
-        bodies = scope["state"]["bodies"]
+        bodies, step = scope["state"]["bodies"], _WRITE_BYTES[scope["scheme"]]
         bodies.inflight_bytes += self.size  # too late to refuse, but it counts against new bodies
         try:
-            if CONNECTION in scope and (scope["scheme"] == "http" or self.size < _TLS_SLICE_BYTES):
+            if CONNECTION in scope and self.size <= step:
                 await send({"type": WHOLE_REPLY, "chunks": self.chunks, **head})
                 return
             await send({"type": "http.response.start", **head})
-            # TLS would encrypt all that it is given at once, out of sight of flow control.
             for chunk in self.chunks:
-                for start in range(0, len(chunk), _TLS_SLICE_BYTES):
-                    piece = memoryview(chunk)[start : start + _TLS_SLICE_BYTES]
+                for start in range(0, len(chunk), step):
+                    piece = memoryview(chunk)[start : start + step]
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})  # returns once the rest has been written
         finally:
