@@ -42,10 +42,11 @@ def latency():
     goals = []
     for executor in EXECUTORS:
         program, function = (f"joulewire, {form} on {executor}" for form in ("program", "function"))
+        slower = max(large[program], large[function])
         best_peer = min(medium[name] for name in peers)
         goals += [
-            Goal(f"64 MiB on {executor} / raw socket", large[function] / large[RAW], at_most=1.5),
-            Goal(f"Flight / 64 MiB on {executor}", large[FLIGHT] / large[function], at_least=3),
+            Goal(f"64 MiB on {executor} / raw socket", slower / large[RAW], at_most=1.5),
+            Goal(f"Flight / 64 MiB on {executor}", large[FLIGHT] / slower, at_least=3),
             *(
                 Goal(f"1 MiB {form} on {executor} / {other}", medium[ours] / seconds, most)
                 for form, ours in (("program", program), ("function", function))

@@ -41,6 +41,7 @@ class Planner:
             config.device,
             cache_dir=config.data_dir / "compiled",
             cache_bytes=config.max_compile_cache_bytes,
+            spare_bytes=config.memory_bytes // 32,
         )
         self._plans: LRUCache[object, Plan] = LRUCache(_CACHED_NODES, lambda plan: plan.weight)
 

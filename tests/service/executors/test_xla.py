@@ -12,12 +12,13 @@ import numpy as np
 import psutil
 import pytest
 
-from joulewire_protocol.errors import UnsupportedError
+from joulewire_protocol.errors import ComputationError, UnsupportedError
 from joulewire_protocol.tensors import TensorType
 from joulewire_service.executors import xla
 from joulewire_service.executors.xla import XlaExecutor, devices
 from joulewire_service.executors.xla.lowering import Lowering
 from joulewire_service.usage import CPU
+from joulewire_tracer import trace
 from tests.service.executors.table import dot_attributes
 from tests.support.execution import build, executor, run
 from tests.support.tracing import run_traced
@@ -94,7 +95,7 @@ def test_an_unrolled_stencil_compiles_to_code_of_linear_size(cpu, shape):
 
     def lines(steps):
         executable = cpu.compile(build(partial(smooth, steps), x), [TensorType.of(x)])
-        return executable._compiled.as_text().count("\n")
+        return executable._compiled.func.as_text().count("\n")
 
     assert lines(24) < 3.3 * lines(8)
     np.testing.assert_array_equal(
@@ -118,6 +119,28 @@ def test_the_forms_for_large_arrays_have_numpy_s_values(dtype):
     results = run_traced(function, x, holed, executor="xla")
     for actual, expected in zip(results, function(x, holed), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_a_large_output_reuses_the_last_one_s_memory_but_none_of_its_values(cpu):
+    def marked(x, place):
+        y = np.zeros_like(x)
+        y[place] = x[place]
+        return y, x[place]
+
+    x, addresses = np.arange(1.0, 2**22 + 1), set()
+    program = trace(marked, x, np.array(0))
+    executable = cpu.compile(program.graph, [TensorType.of(x), TensorType.of(np.array(0))])
+    outputs = [np.empty_like(x), np.empty(())]
+    for place in (5, len(x), 7, 9):
+        if place == len(x):
+            with pytest.raises(ComputationError, match="out of bounds"):
+                executable([x, np.array(place)], outputs)
+            continue
+        executable([x, np.array(place)], outputs)
+        assert (outputs[0].nonzero()[0].tolist(), outputs[1]) == ([place], place + 1)
+        addresses |= {a.unsafe_buffer_pointer() for a in jax.live_arrays() if a.shape == x.shape}
+    assert len(addresses) == 1
+    np.testing.assert_array_equal(run_traced(np.negative, x[::-1], executor="xla"), -x[::-1])
 
 
 def _compile_shapes(sizes):

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from joulewire_protocol.tensors import Array, TensorType
 from joulewire_service.executors import Executable
 from joulewire_service.executors.xla import devices, self_check
 from joulewire_service.executors.xla.lowering import Lowering
+from joulewire_service.executors.xla.spares import Spares
 
 _ONE_THREAD_FLOPS = 2**19  # waking a second thread takes longer than so little work
 _ONE_THREAD_BYTES = 2**23
@@ -38,6 +40,7 @@ class XlaExecutor:
         *,
         cache_dir: Path | None = None,
         cache_bytes: int = 2**30,
+        spare_bytes: int = 2**28,
     ) -> None:
         jax.config.update("jax_enable_x64", True)
         # Every call waits for its outputs, so handing it to another thread only adds delay.
@@ -50,23 +53,37 @@ class XlaExecutor:
         self._sharding = jax.sharding.make_single_device_sharding(self._target)
         self.device = devices.describe(self._target)
         self.precisions = devices.precisions(self._target)
+        self._spares = Spares(spare_bytes if self.device.kind == "cpu" else 0)
         self_check.run(self, "float64" in self.precisions)
 
     def compile(self, block: Block, arguments: Sequence[TensorType]) -> Executable:
         lowering = Lowering(block, arguments, self.device.kind, self.precisions)
-        shapes = [
-            jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
-            for dtype, shape in arguments
-        ]
+        outputs = block.output_types(arguments)
+        donated = outputs if self._spares.suit(outputs) else []
         try:
-            traced = jax.jit(lowering.run, out_shardings=self._sharding).trace(*shapes)
+            jitted = jax.jit(
+                lambda spares, *given: lowering.run(*given),
+                out_shardings=self._sharding,
+                donate_argnums=0,
+                keep_unused=bool(donated),
+            )
+            traced = jitted.trace(self._shapes(donated), *self._shapes(arguments))
             compiled = self._compiled(traced.lower(), estimate(block, arguments))
+            if donated:
+                compiled = self._spares.feeding(compiled, donated, self._sharding)
+            else:
+                compiled = partial(compiled, [])
         except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
             raise _translated(error, "compile") from error
         finally:
             # JAX remembers each operation on each shape, long after the executable has gone.
             jax.clear_caches()
         return _Executable(compiled, lowering.checks, self._target)
+
+    def _shapes(self, types: Sequence[TensorType]) -> list[Any]:
+        return [
+            jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding) for dtype, shape in types
+        ]
 
     def _compiled(self, lowered: Any, cost: Cost) -> Any:
         if self.device.kind != "cpu":
