@@ -61,6 +61,21 @@ def test_a_tpu_refuses_float64_even_inside_the_graph():
         jax.eval_shape(Lowering(block, [TensorType.of(x)], "tpu", offered).run, x)
 
 
+@pytest.mark.parametrize(("other", "narrow"), [("bfloat16", True), ("float32", False)])
+def test_a_card_multiplies_bfloat16_without_widening_it(cpu, other, narrow):
+    x, y = np.random.default_rng(0).standard_normal((2, 8, 8))
+    x, y = x.astype("bfloat16"), y.astype(other)
+    graph = trace(lambda x, y: x.T @ y, x, y).graph
+    function = jax.jit(
+        Lowering(graph, [TensorType.of(x), TensorType.of(y)], "gpu", cpu.precisions).run
+    )
+    (line,) = [
+        line for line in function.lower(x, y).as_text().splitlines() if "dot_general" in line
+    ]
+    assert ("bf16" in line) == narrow
+    np.testing.assert_allclose(function(x, y)[0], x.T @ y, atol=1e-5, strict=True)
+
+
 def test_the_self_check_refuses_xla_without_its_options(monkeypatch):
     monkeypatch.setattr(xla, "_options", lambda *passes: {})
     with pytest.raises(UnsupportedError, match=r"wrong answer.*x / 49"):
