@@ -29,19 +29,16 @@ def update_slice(node: graph.UpdateSlice, platform: str, operand: Array, update:
         step - 1 if size > 1 else 0 for step, size in zip(node.strides, update.shape, strict=True)
     ]
     spans = [size + (size - 1) * gap for size, gap in zip(update.shape, gaps, strict=True)]
+    limits = [start + span for start, span in zip(node.starts, spans, strict=True)]
     if platform == "cpu" and _LARGE <= operand.size <= 2 * update.size:
         # One pass on all cores. A write in place would store the update, then copy it on one.
-        after = (np.subtract(operand.shape, node.starts) - spans).tolist()
-        whole: Array = lax.optimization_barrier(
-            _overlaid(operand, update, node.starts, after, gaps)
-        )
+        after = np.subtract(operand.shape, limits).tolist()
+        overlaid = _overlaid(operand, update, node.starts, after, gaps)
+        whole: Array = lax.optimization_barrier(overlaid)
         return whole
     if any(gaps):
-        window, none = (
-            lax.slice(operand, node.starts, np.add(node.starts, spans).tolist()),
-            [0] * len(gaps),
-        )
-        update = _overlaid(window, update, none, none, gaps)
+        none = [0] * len(gaps)
+        update = _overlaid(lax.slice(operand, node.starts, limits), update, none, none, gaps)
     return dynamic_update_slice(platform, operand, update, *map(np.int64, node.starts))
 
 
