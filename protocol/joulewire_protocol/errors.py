@@ -44,7 +44,7 @@ class AuthenticationError(JoulewireError):
 
 
 class ForbiddenError(JoulewireError):
-    """A server without a token got a request with a foreign Host or Origin."""
+    """The caller may not do this, or a server without a token got a foreign Host or Origin."""
 
     code = "forbidden"
     status = 403
@@ -76,6 +76,33 @@ class TensorNotFoundError(NotFoundError):
     code = "tensor_not_found"
 
 
+class JobNotFoundError(NotFoundError):
+    """The caller has no job of that id: it has expired, or never existed."""
+
+    code = "job_not_found"
+
+
+class JobPendingError(JoulewireError):
+    """A job's result was asked for before the job had ended."""
+
+    code = "job_pending"
+    status = 409
+
+
+class JobCancelledError(JoulewireError):
+    """The job was cancelled, by its user or the administrator."""
+
+    code = "job_cancelled"
+    status = 409
+
+
+class JobLostError(JoulewireError):
+    """The server stopped while it held the job or its result."""
+
+    code = "job_lost"
+    status = 410
+
+
 class StalledBodyError(JoulewireError):
     """An upload stopped before its end."""
 
@@ -88,6 +115,13 @@ class LimitError(JoulewireError):
 
     code = "limit_exceeded"
     status = 413
+
+
+class QuotaError(LimitError):
+    """A user is over a limit of their own. The message names it, and says when it lifts."""
+
+    code = "quota_exceeded"
+    status = 429
 
 
 class MediaTypeError(JoulewireError):

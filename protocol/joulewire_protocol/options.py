@@ -16,6 +16,8 @@ Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 RETURN_HEADER = "Joulewire-Return"  # with `keep`, the outputs to send back, as a hexadecimal mask
 RELEASE_HEADER = "Joulewire-Release"  # the ids of resident tensors to delete, between commas
+MEMO_HEADER = "Joulewire-Memo-Bytes"  # of text that ends a job's body, and is kept with the job
+MAX_MEMO_BYTES = 2**20
 
 
 def check_name(name: str) -> str:
@@ -27,13 +29,8 @@ def check_name(name: str) -> str:
     return name
 
 
-class JobOptions(BaseModel):
+class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
-        default=None,
-        description="Seconds for waiting, compiling and running; the server has a default.",
-    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -46,6 +43,13 @@ class JobOptions(BaseModel):
                 known = ", ".join(cls.model_fields)
                 raise RequestError(f"there is no option {name!r}; use {known}") from None
             raise RequestError(f"option {name}={first['input']!r:.100}: {first['msg']}") from None
+
+
+class JobOptions(Options):
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
+        default=None,
+        description="Seconds for waiting, compiling and running; the server has a default.",
+    )
 
 
 class RunOptions(JobOptions):

@@ -111,6 +111,7 @@ class Report(Part):
     checked: Checked | None = None
     segments: int = 1  # the requests that the SDK's call took
     batch_size: int = 1  # the calls that shared its run
+    user: str | None = None  # None from a server that has no users
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:

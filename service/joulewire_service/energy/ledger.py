@@ -6,6 +6,8 @@ Call it from one thread. It never touches a meter, so it never waits for one.
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec import UNSET
+
 from joulewire_protocol.reports import PAYLOAD_NANOJOULES_PER_BYTE
 from joulewire_service.energy.attribution import Account, Occupancy
 from joulewire_service.energy.model import Model, busy_cpu_seconds
@@ -15,6 +17,7 @@ from joulewire_service.messages.usage import (
     Component,
     Device,
     Energy,
+    Metered,
     MeterStatus,
     Usage,
     Window,
@@ -45,6 +48,7 @@ class Ledger:
         self._host = self._accounts.get(CPU)
         # Instances of one MIG board are several devices with one account.
         self._distinct = tuple(dict.fromkeys(self._accounts.values()))
+        self._taken_joules = dict.fromkeys(self._distinct, 0.0)
 
     def begin(self, device: Device | None = None) -> MeteringScope:
         """Note that a job was handed to a worker. Every scope must be finished or abandoned.
@@ -78,16 +82,19 @@ class Ledger:
                 main = card
             joules = _sum(card.joules, joules)
             low, high = _sum(card.low_joules, low), _sum(card.high_joules, high)
+        compiling = usage.compile and self._component(CPU, usage.compile, shares, [], False)
+        verifying = usage.verify and self._component(CPU, usage.verify, shares, [], False)
         return Energy(
             joules,
             low,
             high,
             main.method,
-            compile_joules=self._host_joules(usage.compile, shares),
-            verify_joules=self._host_joules(usage.verify, shares),
+            compile_joules=(compiling and compiling.joules) or 0.0,
+            verify_joules=(verifying and verifying.joules) or 0.0,
             payload_estimate_nanojoules=PAYLOAD_NANOJOULES_PER_BYTE * payload_bytes,
             components=components,
             notes=list(dict.fromkeys(notes)),
+            overhead=[each for each in (compiling, verifying) if each] or UNSET,
         )
 
     def abandon(self, scope: MeteringScope) -> None:
@@ -102,6 +109,17 @@ class Ledger:
             for account in (self._accounts.get(device), self._host)
             if account and not account.problem(now)
         }
+
+    def take_metered(self) -> list[Metered]:
+        """What each meter in service has counted since the last call."""
+        now, counts = self._clock(), []
+        for account, taken in self._taken_joules.items():
+            if not account.problem(now):
+                self._taken_joules[account] = total = account.history.readings[-1].joules
+                names = tuple(each.name for each, own in self._accounts.items() if own is account)
+                joules, (low, high) = total - taken, account.meter.error_factors
+                counts.append(Metered(names, joules, joules * low, joules * high))
+        return counts
 
     def describe(self) -> list[MeterStatus]:
         """Each device's meter and model: whether it is in use, and if not, why."""
@@ -152,11 +170,6 @@ class Ledger:
             model, seconds = self._accelerator_model, window.seconds
         notes.append(f"no {device.kind.upper()} energy counter was read: {model.detail}")
         return model.component(seconds)
-
-    def _host_joules(self, window: Window | None, shares: _Shares) -> float:
-        if window is None:
-            return 0.0
-        return self._component(CPU, window, shares, [], False).joules or 0.0
 
 
 def _sum(first: float | None, second: float | None) -> float | None:

@@ -3,7 +3,7 @@
 import time
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from joulewire_protocol.reports import Method
 
@@ -63,8 +63,19 @@ class Energy(Struct):
     compile_joules: float
     verify_joules: float
     payload_estimate_nanojoules: float
-    components: list[Component]
+    components: list[Component]  # the accelerator's, if it was used, and last the host's
     notes: list[str]
+    # The host's compiling and checking, with bounds. It is for the accounts, and not in a report.
+    overhead: list[Component] | UnsetType = UNSET
+
+
+class Metered(Struct):
+    """What one meter has counted since it was last asked, whether or not a job was charged."""
+
+    devices: tuple[str, ...]  # the names of those that draw through it
+    joules: float
+    low_joules: float
+    high_joules: float
 
 
 class MeterStatus(Struct):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from joulewire_protocol.errors import BusyError, UnsupportedError
@@ -128,6 +129,7 @@ def _share(energy: Energy, rows: int, total: int) -> Energy:
             )
             for each in energy.components
         ],
+        overhead=[_scaled(each, part) for each in energy.overhead or ()] or UNSET,
         notes=[*energy.notes, f"this call's share of a batch: {rows} of its {total} rows"],
     )
 

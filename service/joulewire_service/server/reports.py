@@ -2,7 +2,7 @@
 
 import time
 
-from msgspec import Raw, Struct, json
+from msgspec import UNSET, Raw, Struct, json
 
 from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.reports import Checked
@@ -55,6 +55,7 @@ def write_report(
     assert isinstance(result, RunResult)
     assert usage is not None
     assert energy is not None
+    energy.overhead = UNSET
     if not result.exact_work:
         energy.notes.append(_INEXACT_WORK)
     timing = Timing(
