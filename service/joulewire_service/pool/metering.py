@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import get_args
 
-from joulewire_protocol.reports import Method
+from joulewire_protocol.totals import weakest
 from joulewire_service.energy import Ledger
 from joulewire_service.messages import tasks
 from joulewire_service.messages.results import Result, RunResult, StepDone
-from joulewire_service.messages.usage import CPU, Device, Energy, Usage, Window
+from joulewire_service.messages.usage import CPU, Component, Device, Energy, Usage, Window
 
 _EXECUTING = tasks.RunTask, tasks.BatchTask, tasks.WarmUp, tasks.Repeat
 
@@ -33,22 +32,37 @@ class MeteredTask:
 
 
 def total(steps: Sequence[tuple[Usage, Energy]], device: Device) -> tuple[Usage, Energy]:
-    """Of the steps of one job. An energy that is unknown for any step is unknown for the job."""
+    """Of the steps of one job, with their compiling and checking counted as part of its run.
+
+    An energy that is unknown for any step is unknown for the job.
+    """
     windows, energies = [usage.run for usage, _ in steps], [energy for _, energy in steps]
-
-    def summed(figures: list[float | None]) -> float | None:
-        known = [figure for figure in figures if figure is not None]
-        return sum(known) if len(known) == len(figures) else None
-
+    on_card = [part for each in energies for part in each.components[:-1]]
+    on_host = [part for each in energies for part in (each.components[-1], *(each.overhead or ()))]
+    components = [_summed(parts) for parts in (on_card, on_host) if parts]
+    whole = _summed(components)
     window = Window(windows[0].start, windows[-1].end, sum(each.cpu_seconds for each in windows))
-    return Usage(device, window), Energy(
-        summed([each.joules for each in energies]),
-        summed([each.low_joules for each in energies]),
-        summed([each.high_joules for each in energies]),
-        method=max((each.method for each in energies), key=get_args(Method).index),  # the weakest
+    return Usage(device if on_card else CPU, window), Energy(
+        whole.joules,
+        whole.low_joules,
+        whole.high_joules,
+        method=weakest(each.method for each in energies),
         compile_joules=0.0,
         verify_joules=0.0,
         payload_estimate_nanojoules=0.0,
-        components=[],
+        components=components,
         notes=[],
     )
+
+
+def _summed(parts: Sequence[Component]) -> Component:
+    """It has the source and the method of its weakest part."""
+
+    def figure(name: str) -> float | None:
+        figures = [getattr(part, name) for part in parts]
+        return None if None in figures else sum(figures)
+
+    method = weakest(part.method for part in parts)
+    source = next(part.source for part in parts if part.method == method)
+    names = "joules", "low_joules", "high_joules", "idle_joules", "dynamic_joules"
+    return Component(source, method, *map(figure, names))

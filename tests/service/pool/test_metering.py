@@ -10,6 +10,7 @@ from joulewire_service.messages import tasks
 from joulewire_service.messages.results import Failure
 from joulewire_service.messages.usage import CPU, Device, Usage, Window
 from joulewire_service.pool.metering import MeteredTask, total
+from tests.support.simulated_device import GPU, Job, Simulation
 
 CARD = Device("gpu", "card", "GPU-0")
 LOST = Failure("worker_lost", "the worker died")
@@ -54,3 +55,26 @@ def test_a_profile_costs_the_sum_of_its_steps_unless_one_is_unknown(device, expe
     usages = [Usage(CPU, Window(0, 1, 1)), Usage(device, Window(2, 4, 2))]
     usage, energy = total([(each, ledger.finish({}, each, 0)) for each in usages], device)
     assert (usage.run, energy.joules) == (Window(0, 4, 3), expected)
+
+
+@pytest.mark.parametrize(("used", "joules"), [(CPU, [32]), (CARD, [200, 32])])
+def test_a_profile_has_a_component_for_each_device_that_it_used_with_its_overhead(used, joules):
+    ledger = Ledger({}, model.cpu_model(4.0), model.accelerator_model(100))
+    usages = [Usage(CPU, Window(0, 1, 1)), Usage(used, Window(4, 6, 2), Window(1, 4, 3))]
+    usages.append(Usage(CPU, Window(6, 7, 1), None, Window(7, 8, 1)))
+    usage, energy = total([(each, ledger.finish({}, each, 0)) for each in usages], CARD)
+    assert usage.device == used
+    assert [(each.low_joules, each.joules, each.high_joules) for each in energy.components] == [
+        (each / 2, each, each * 2) for each in joules
+    ]
+    assert (energy.joules, energy.compile_joules) == (sum(joules), 0)
+    assert not energy.overhead
+
+
+def test_each_component_of_a_profile_has_the_weakest_method_of_its_steps(monkeypatch):
+    simulation = Simulation(monkeypatch)
+    simulation.advance(1)
+    energies = [simulation.run(Job(seconds, 200)).energy for seconds in (3, 0.01)]
+    _, energy = total([(Usage(GPU, Window(0, 1, 1)), each) for each in energies], GPU)
+    methods = [(each.source, each.method) for each in energy.components]
+    assert methods == [("nvml", "attributed"), ("cpu-model", "modelled")]
