@@ -123,6 +123,10 @@ class QuotaError(LimitError):
     code = "quota_exceeded"
     status = 429
 
+    def __init__(self, message: str, retry_seconds: int | None = None) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
 
 class MediaTypeError(JoulewireError):
     """Content-Type, Accept or a file's suffix names no known format."""

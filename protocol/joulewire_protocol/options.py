@@ -20,10 +20,10 @@ MEMO_HEADER = "Joulewire-Memo-Bytes"  # of text that ends a job's body, and is k
 MAX_MEMO_BYTES = 2**20
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, of: str = "program") -> str:
     if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
         raise RequestError(
-            f"{name!r:.150} is not a program name: use up to 128 letters, digits, '.', '_' and "
+            f"{name!r:.150} is not a {of} name: use up to 128 letters, digits, '.', '_' and "
             "'-', starting with a letter or digit"
         )
     return name

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 _TEXT_LINE = "{} INFO {id} {method} {path!a} {status} {code} {seconds:.4f}s"
+_TEXT_LINE += " user={user} program={program} joules={joules:.4g}"
 _requests: Literal["text", "json"] | None = None  # the format of their lines, if they have any
 
 

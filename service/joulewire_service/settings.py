@@ -28,6 +28,7 @@ GIB = 2**30
 Bytes = Annotated[int, BeforeValidator(TypeAdapter(ByteSize).validate_python), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 # Kubernetes sets JOULEWIRE_PORT itself for a Service of that name, so the variables are longer.
 _SHORT_FLAGS = {"listen_host": "--host", "listen_port": "--port"}
@@ -49,7 +50,8 @@ class Settings(BaseSettings):
     )
     listen_port: int = Field(default=8470, ge=0, le=65535, description="Port; 0 picks a free one.")
     token: SecretStr | None = Field(
-        default=None, description="Bearer token that clients must send."
+        default=None,
+        description="The administrator's bearer token; with it, every client needs one.",
     )
     ssl_certfile: FilePath | None = Field(default=None, description="Certificate, to serve HTTPS.")
     ssl_keyfile: FilePath | None = Field(default=None, description="The certificate's private key.")
@@ -62,7 +64,7 @@ class Settings(BaseSettings):
     )
     data_dir: Path = Field(
         default_factory=_default_data_dir,
-        description="Named programs and compiled code; by default ~/.local/share/joulewire.",
+        description="Programs, users and accounts; by default ~/.local/share/joulewire.",
     )
     ray: str | None = Field(default=None, description="A Ray cluster to run the workers on.")
     models: DirectoryPath | None = Field(
@@ -85,6 +87,12 @@ class Settings(BaseSettings):
     accelerator_watts: Amount | None = Field(
         default=None, description="Modelled watts of an accelerator that has no meter."
     )
+    grams_per_kwh: Rate | None = Field(
+        default=None, description="Grams of CO2 for each kWh, to show in usage."
+    )
+    price_per_kwh: Rate | None = Field(
+        default=None, description="The price of a kWh, in any currency, to show in usage."
+    )
     profile_seconds: Amount = Field(
         default=60, description="Time that one profile may spend measuring."
     )
@@ -100,7 +108,7 @@ class Settings(BaseSettings):
         default=30, description="How long a transfer may make no progress."
     )
     tensor_idle_seconds: Amount = Field(
-        default=86400, description="Life of an unused resident tensor."
+        default=86400, description="Life of an unused resident tensor, and of a job's result."
     )
     max_body_bytes: Bytes = Field(default=GIB, description="Size of a request's body.")
     max_header_bytes: Bytes = Field(

@@ -35,6 +35,7 @@ class Description(Struct, frozen=True):
     model: str | UnsetType = UNSET  # an ONNX model's inputs and outputs, as text
     version: str | UnsetType = UNSET  # of a model in the operator's repository
     max_batch_size: int | UnsetType = UNSET  # if its rows are declared independent
+    owner: str | UnsetType = UNSET  # of a named program, unless that is the administrator
 
 
 class TensorInfo(Struct, tag=True, frozen=True):

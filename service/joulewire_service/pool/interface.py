@@ -8,7 +8,7 @@ from joulewire_protocol.errors import JoulewireError
 from joulewire_service.messages.channel import ObjectInfo, Ready
 from joulewire_service.messages.results import Failure, Result
 from joulewire_service.messages.tasks import Task
-from joulewire_service.messages.usage import Energy, MeterStatus, Usage
+from joulewire_service.messages.usage import Energy, Metered, MeterStatus, Usage
 from joulewire_service.pool.shared_memory import Buffer
 from joulewire_service.profiling.driver import Progress
 
@@ -49,6 +49,7 @@ class Outcome(NamedTuple):
 
 
 OnDone: TypeAlias = Callable[[Outcome], None]
+OnMetered: TypeAlias = Callable[[str, Sequence[Metered]], None]  # is told a node, and its counts
 
 
 class Allowance(NamedTuple):

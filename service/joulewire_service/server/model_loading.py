@@ -31,6 +31,7 @@ _Value = TypeVar("_Value")
 
 
 class _Sample(NamedTuple):
+    model: str
     name: str
     body: Buffer
 
@@ -80,7 +81,7 @@ class ModelLoader:
                 if config.ignored:
                     ignored = ", ".join(config.ignored)
                     log.warning("model %a: config.pbtxt settings not honoured: %s", name, ignored)
-                samples = await self._read_samples(entry, config)
+                samples = await self._read_samples(name, entry, config)
                 versions = [
                     await self._prepare(name, version, file, config, samples)
                     for version, file in files.items()
@@ -97,12 +98,12 @@ class ModelLoader:
         log.info("serving model %s, version %s", name, ", ".join(files))
         return None
 
-    async def _read_samples(self, entry: Path, config: ModelConfig) -> list[_Sample]:
+    async def _read_samples(self, name: str, entry: Path, config: ModelConfig) -> list[_Sample]:
         samples, most = [], self._service.settings.max_body_bytes
         for warmup in config.warmups:
             inputs = await asyncio.to_thread(warmup_inputs, entry, warmup, most)
             body = await self._shared(b"".join(bundle.encode(inputs)))
-            samples += [_Sample(warmup.name, body)] * warmup.repeats
+            samples += [_Sample(name, warmup.name, body)] * warmup.repeats
         return samples
 
     async def _prepare(
@@ -135,8 +136,8 @@ class ModelLoader:
     ) -> _Value:
         """Waits out a full queue, or a cluster that has no worker yet."""
         while True:
-            context = self._service.new_context()
-            context.id = name
+            context = self._service.new_context(self._service.users.admin)
+            context.id = context.program = name
             try:
                 return await attempt(context)
             except BusyError:
@@ -145,10 +146,10 @@ class ModelLoader:
                 context.reservation.release()
 
     async def _warm(self, program: StoredProgram, samples: Sequence[_Sample], on: Worker) -> None:
-        for name, body in samples:
+        for model, name, body in samples:
             run = partial(self._service.warm, program=program, body=body, worker=on)
             try:
-                await self._when_admitted("warm-up", run)
+                await self._when_admitted(model, run)
             except JoulewireError as error:
                 raise type(error)(f"the warm-up {name!r:.80} failed: {error}") from None
 

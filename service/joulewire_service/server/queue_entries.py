@@ -9,7 +9,9 @@ from joulewire_protocol.errors import JoulewireError
 from joulewire_service.messages.tasks import ProfileTask
 from joulewire_service.pool.interface import Job, Outcome, Worker
 from joulewire_service.server.batching import Rows
+from joulewire_service.server.context import RequestContext
 from joulewire_service.server.run_time_estimates import Workload
+from joulewire_service.server.stores.users import User
 
 
 class Finished(NamedTuple):
@@ -25,13 +27,15 @@ class Finished(NamedTuple):
 class Entry:
     job: Job
     workload: Workload | None
-    timeout_seconds: float
+    context: RequestContext
+    user: User
     deadline: float
     answer: asyncio.Future[Finished]  # once it is done, nobody waits for the job any more
     on_late: Callable[[Outcome], None] | None
     since: float  # when it was queued or, once it has a worker, started
     rows: Rows | None  # None if it must run alone
     only_on: Worker | None
+    timer: asyncio.TimerHandle | None = None  # for its deadline
     held: bool = False  # while it waits for others to fill its batch
     worker: Worker | None = None
     attempts: int = 0
@@ -40,6 +44,10 @@ class Entry:
     # A profile needs its whole machine. These workers are still on the job that they had when it
     # came. Until there are none, others may go first, so that it makes nobody wait for a long job.
     behind: set[Worker] = field(default_factory=set)
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self.context.timeout_seconds
 
     @property
     def exclusive(self) -> bool:

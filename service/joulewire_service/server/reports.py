@@ -41,6 +41,7 @@ class Report(Struct):
     verification: Raw
     checked: Checked | None
     batch_size: int
+    user: str
     notes: tuple[str, ...]
 
 
@@ -80,6 +81,7 @@ def write_report(
         result.verification,
         result.checked,
         finished.batch_size,
+        context.user.name,
         (*result.notes, note) if note else result.notes,
     )
     return _encode(report)

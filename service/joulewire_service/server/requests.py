@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from joulewire_protocol.codecs import Resident, bundle
+from joulewire_protocol.codecs import Codec, Resident, bundle
 from joulewire_protocol.codecs.message import Limits
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.tensors import Shape
@@ -13,6 +13,7 @@ from joulewire_service.pool.interface import StoredObject
 from joulewire_service.pool.shared_memory import Buffer
 from joulewire_service.server.stores.programs import StoredProgram
 from joulewire_service.server.stores.tensors import TensorStore
+from joulewire_service.server.stores.users import User
 
 
 class Body(NamedTuple):
@@ -78,6 +79,7 @@ class RunRequest(NamedTuple):
     numbered_sources: bool = False
     returned_mask: int = 0  # of the outputs of a `KeepReply`, those that are sent back instead
     offers_onnxruntime: bool = False
+    held: Sequence[StoredObject] = ()  # resident inputs that it keeps even if they are deleted
 
 
 class RunResponse(NamedTuple):
@@ -86,18 +88,31 @@ class RunResponse(NamedTuple):
     slots: bytes | None = None  # where they lie, if `data` is a bundle's region; as JSON
     kept: Sequence[TensorInfo] = ()
     returned: Mapping[int, memoryview] | None = None  # the data of those that were not kept
+    buffers: Sequence[Buffer] = ()  # in which `data` and `returned` lie
+
+
+class ReplyForm(NamedTuple):
+    codec: Codec
+    kept: bool
+    names: tuple[str, ...]  # of the outputs, where they have any
 
 
 class ObjectResolver:
     """What one job's worker may fetch. All that it has found lasts as long as the job."""
 
-    def __init__(self, tensors: TensorStore, program: StoredObject | None = None) -> None:
-        self._tensors = tensors
-        self._found: dict[str, StoredObject] = {program.key: program} if program else {}
+    def __init__(
+        self,
+        tensors: TensorStore,
+        user: User,
+        program: StoredObject | None,
+        held: Sequence[StoredObject] = (),
+    ) -> None:
+        self._tensors, self._user = tensors, user
+        self._found = {each.key: each for each in (program, *held) if each}
         self._owners = program.constant_owners if isinstance(program, StoredProgram) else {}
 
     async def fetch(self, keys: Sequence[str]) -> list[StoredObject]:
         for key in keys:
             if key not in self._found:
-                self._found[key] = self._owners.get(key) or self._tensors.get(key)
+                self._found[key] = self._owners.get(key) or self._tensors.get(self._user, key)
         return [self._found[key] for key in keys]

@@ -1,28 +1,35 @@
 """The queue: which job gets which worker, and what happens at a deadline or a death.
 
-Jobs go first come, first served, with two exceptions that keep a busy server answering. One whose
-measured runs show that it cannot meet its deadline is refused without starting. One that might not
-meet it lets those go first that will. A job that starts takes along those that can share its run.
+Users take turns, and each one's jobs go in order of arrival, with two exceptions that keep a busy
+server answering. A job whose measured runs show that it cannot meet its deadline is refused without
+starting. One that might not meet it lets those go first that will. A job that starts takes along
+those that can share its run.
 """
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from joulewire_protocol.errors import BusyError, DeadlineError, WorkerLostError
+from joulewire_protocol.errors import BusyError, JoulewireError, QuotaError, WorkerLostError
 from joulewire_service.messages.results import Failure, RunResult
+from joulewire_service.messages.tasks import ProfileTask, RunTask
 from joulewire_service.pool.interface import Allowance, Job, Outcome, Worker
 from joulewire_service.pool.shared_memory import Buffer
-from joulewire_service.server import deadlines, metrics, telemetry
+from joulewire_service.server import admission, deadlines, metrics, telemetry
+from joulewire_service.server.accounts.accounts import Accounts
 from joulewire_service.server.batching import MAX_BATCH_BYTES, Batch, Rows
 from joulewire_service.server.context import RequestContext
+from joulewire_service.server.fair_share import FairShare
 from joulewire_service.server.queue_entries import Entry, Finished
 from joulewire_service.server.run_time_estimates import Estimate, RunTimes, Workload
+from joulewire_service.server.stores.users import User
 from joulewire_service.settings import Settings
 
 _REMEMBERED_KEYS = 4096
+_SMALL_JOB_SECONDS = 0.05
 _ATTEMPTS = 2  # jobs are pure, so one whose worker dies is tried again
 _GONE = "the worker died before the job began"
 _LOST_TWICE = (
@@ -34,9 +41,11 @@ _LOST_TWICE = (
 class Scheduler:
     """Everything here runs on the event loop's thread."""
 
-    def __init__(self, settings: Settings, allocate: Callable[[int], Buffer]) -> None:
+    def __init__(
+        self, settings: Settings, allocate: Callable[[int], Buffer], accounts: Accounts
+    ) -> None:
         self.on_added: list[Callable[[Worker], None]] = []
-        self._allocate = allocate
+        self._allocate, self._accounts = allocate, accounts
         self._max_queue_length = settings.max_queue_length
         self._prepare_seconds = settings.timeout_seconds
         self._loop = asyncio.get_running_loop()
@@ -45,7 +54,7 @@ class Scheduler:
         self._running: dict[Worker, Sequence[Entry]] = {}
         self._queue: list[Entry] = []
         self._reserved_nodes: set[str] = set()
-        self._run_times = RunTimes()
+        self._run_times, self._shares = RunTimes(), FairShare()
         self.outage: str | None = None
 
     @property
@@ -56,8 +65,17 @@ class Scheduler:
     def queue_length(self) -> int:
         return len(self._queue)
 
-    def is_busy(self, worker: Worker) -> bool:
-        return worker in self._running
+    def busy_since(self, worker: Worker) -> float | None:
+        return self._running[worker][0].since if worker in self._running else None
+
+    def entries(self) -> list[Entry]:
+        """The jobs that someone waits for."""
+        running = (entry for entries in self._running.values() for entry in entries)
+        return [entry for entry in (*running, *self._queue) if not entry.answer.done()]
+
+    def cancel(self, entry: Entry, error: JoulewireError) -> None:
+        entry.fail(error)
+        self._withdraw(entry, None)
 
     def add(self, worker: Worker) -> None:
         self._cached_by[worker] = set()
@@ -82,14 +100,15 @@ class Scheduler:
         while reason and self._queue:
             self._queue.pop(0).fail(BusyError(reason))
 
-    def admit(self) -> None:
-        """Refuse a job that would find the queue full, or no worker to come."""
+    def admit(self, user: User) -> None:
+        """Refuse a job that is over its user's limits, or would find no room or no worker."""
+        if user.removed:
+            raise user.removal()
+        self._accounts.check_energy(user)
         if self.outage:
             raise BusyError(self.outage)
-        if len(self._queue) >= self._max_queue_length:
-            raise BusyError(
-                f"the queue is at its limit max_queue_length={self._max_queue_length}; try again"
-            )
+        if self._queue:
+            admission.check_room(user, self._queue, self._max_queue_length)
 
     async def submit(
         self,
@@ -107,11 +126,9 @@ class Scheduler:
         """
         if only_on and only_on not in self._cached_by:
             raise WorkerLostError(_GONE)
-        self.admit()
+        self.admit(user := context.user)
         now, deadline, answer = time.monotonic(), context.deadline, self._loop.create_future()
-        entry = Entry(
-            job, workload, context.timeout_seconds, deadline, answer, on_late, now, rows, only_on
-        )
+        entry = Entry(job, workload, context, user, deadline, answer, on_late, now, rows, only_on)
         if refusal := self._refusal(entry, deadlines.estimate(entry, self._run_times, now), now):
             raise refusal
         if entry.exclusive:
@@ -123,16 +140,34 @@ class Scheduler:
         if not (self._queue or entry.held) and (worker := self._free_worker(entry)):
             self._start([entry], worker, now)
         else:
+            self._count_time(now)
+            self._shares.arrive(user)
             self._queue.insert(0 if only_on else len(self._queue), entry)
             self._dispatch()
-        timer = self._loop.call_later(deadline - now, self._expire, entry)
+        if deadline < math.inf:
+            entry.timer = self._loop.call_later(deadline - now, self._expire, entry)
         try:
             return await entry.answer
         except asyncio.CancelledError:
             self._withdraw(entry, run_seconds=0.0)
             raise
         finally:
-            timer.cancel()
+            if entry.timer:
+                entry.timer.cancel()
+
+    def _count_time(self, now: float) -> None:
+        """Comes before any change to what runs, unless nobody waits."""
+        if self._queue:
+            self._shares.count(now, self._workers_held())
+        else:
+            self._shares.reset(now)
+
+    def _workers_held(self) -> Iterator[tuple[User, float]]:
+        for worker, entries in self._running.items():
+            held = 1 / len(entries)
+            if entries[0].exclusive:
+                held = sum(other.node == worker.node for other in self._cached_by)
+            yield from ((entry.user, held) for entry in entries)
 
     def _expire(self, entry: Entry) -> None:
         if not entry.answer.done():
@@ -144,12 +179,14 @@ class Scheduler:
         entry.held = False
         self._dispatch()
 
-    def _withdraw(self, entry: Entry, run_seconds: float) -> None:
+    def _withdraw(self, entry: Entry, run_seconds: float | None) -> None:
+        """A running job may take that long, or as long as is usual. With None, it is stopped."""
         if entry.worker:
             sharers = self._running[entry.worker]
             if all(each.answer.done() for each in sharers):
                 safe_seconds = sum(self._safe_seconds(each, each.since) for each in sharers)
-                allowance = Allowance(max(run_seconds, safe_seconds), self._prepare_seconds)
+                seconds = 0.0 if run_seconds is None else max(run_seconds, safe_seconds)
+                allowance = Allowance(seconds, self._prepare_seconds)
                 entry.worker.abandon(allowance)
         elif entry in self._queue:
             self._queue.remove(entry)
@@ -158,6 +195,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         while self._queue and self._idle and (chosen := self._choose(now := time.monotonic())):
             entry, worker = chosen
+            self._shares.start(entry, self._queue)
             entries, _ = self._batch_of(entry, now)
             batch = None
             if len(entries) > 1:
@@ -196,10 +234,14 @@ class Scheduler:
         known = entry.workload and self._run_times.estimate(entry.workload, now)
         return known.safe_seconds if known else 0.0
 
+    def _is_small(self, entry: Entry, now: float) -> bool:
+        return 0 < self._safe_seconds(entry, now) < _SMALL_JOB_SECONDS
+
     def _choose(self, now: float) -> tuple[Entry, Worker] | None:
         """The first job that has time enough, or else the one that has the most."""
         doubtful: tuple[Entry, Worker] | None = None
-        for entry in self._queue.copy():
+        self._count_time(now)
+        for entry in self._shares.order(self._queue, partial(self._is_small, now=now)):
             estimate = deadlines.estimate(entry, self._run_times, now)
             if refusal := self._refusal(entry, estimate, now):
                 entry.fail(refusal)
@@ -216,7 +258,11 @@ class Scheduler:
                 doubtful = entry, worker
         return doubtful
 
-    def _refusal(self, entry: Entry, estimate: Estimate, now: float) -> DeadlineError | None:
+    def _refusal(self, entry: Entry, estimate: Estimate, now: float) -> JoulewireError | None:
+        try:
+            self._accounts.check_energy(entry.user)
+        except QuotaError as refusal:
+            return refusal
         if entry.deadline <= now:
             return deadlines.overdue(entry, has_workers=bool(self.workers))
         return deadlines.hopeless(entry, estimate, now)
@@ -250,11 +296,15 @@ class Scheduler:
         for entry in entries:
             entry.queue_seconds += now - entry.since
             entry.worker, entry.since, entry.attempts = worker, now, entry.attempts + 1
+            if entry.deadline == math.inf:
+                entry.deadline = now + entry.timeout_seconds
+                entry.timer = self._loop.call_later(entry.timeout_seconds, self._expire, entry)
             deadline = min(deadline, entry.deadline)
         job = batch.job if batch else first.job
         worker.start(job, deadline - now, crowded, partial(self._end, worker, batch))
 
     def _end(self, worker: Worker, batch: Batch | None, outcome: Outcome) -> None:
+        self._count_time(time.monotonic())
         entries = self._running.pop(worker)
         if entries[0].exclusive:
             self._reserved_nodes.discard(worker.node)
@@ -279,11 +329,18 @@ class Scheduler:
         """Every attempt ends here. True if there is to be another."""
         now, abandoned = time.monotonic(), entry.answer.done()
         result, _, usage, energy = outcome
+        task, context = entry.job.task, entry.context
+        if isinstance(result, RunResult) and result.inspection:
+            context.program = result.inspection.description.digest
+        device = usage.device if usage else worker.ready.device
+        energy = energy or self._accounts.presumed(device, (now - entry.since) / calls)
+        jobs = entry.attempts == 1 and isinstance(task, (RunTask, ProfileTask))
+        self._accounts.charge(context, worker.node, device, energy, jobs=jobs, start=entry.since)
         telemetry.record(
-            telemetry.UsageRecord(
-                entry.job.task, result, usage, energy, entry.queue_seconds, abandoned
-            )
+            telemetry.UsageRecord(task, result, usage, energy, entry.queue_seconds, abandoned)
         )
+        if context.logged:
+            telemetry.record_late_attempt(context, result, now - entry.since)
         if entry.workload and usage and isinstance(result, RunResult):
             whole_seconds = max(now - entry.since - result.one_off_seconds, usage.run.seconds)
             part = entry.rows.size / rows if entry.rows and rows else 1.0

@@ -3,10 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
+from joulewire_protocol.accounts import ADMIN
 from joulewire_protocol.errors import JoulewireError, LimitError, PayloadError, RequestError
+from joulewire_protocol.jobs import JobInfo
 from joulewire_protocol.options import ProfileOptions, RunOptions
 from joulewire_service.messages import tasks
 from joulewire_service.messages.config import BUILT_INS
@@ -18,10 +21,13 @@ from joulewire_service.messages.results import (
     ProfileResult,
     RunResult,
 )
+from joulewire_service.messages.usage import CPU
 from joulewire_service.pool.factory import open_pool
 from joulewire_service.pool.interface import Job, Outcome, StoredObject, Worker
 from joulewire_service.pool.shared_memory import Buffer, SharedMemory
 from joulewire_service.server import metrics, telemetry
+from joulewire_service.server.accounts import usage_table
+from joulewire_service.server.accounts.accounts import Accounts
 from joulewire_service.server.batching import BatchPolicy, Rows, why_unbatchable
 from joulewire_service.server.byte_budget import ByteBudget
 from joulewire_service.server.context import RequestContext
@@ -31,6 +37,7 @@ from joulewire_service.server.reports import write_report
 from joulewire_service.server.requests import (
     Body,
     ObjectResolver,
+    ReplyForm,
     ResolvedProgram,
     RunRequest,
     RunResponse,
@@ -38,8 +45,11 @@ from joulewire_service.server.requests import (
 from joulewire_service.server.run_time_estimates import Workload
 from joulewire_service.server.scheduler import Scheduler
 from joulewire_service.server.statistics import Statistics
+from joulewire_service.server.stores import jobs
+from joulewire_service.server.stores.database import Database
 from joulewire_service.server.stores.programs import ProgramStore, StoredProgram, check_etag
 from joulewire_service.server.stores.tensors import TensorStore
+from joulewire_service.server.stores.users import User, UserStore
 from joulewire_service.server.tensor_uploads import TensorCopier
 from joulewire_service.settings import Settings
 
@@ -56,9 +66,14 @@ class Service:
         self.settings, self.codec_limits = settings, settings.codec_limits
         self.budget = ByteBudget(settings.max_inflight_bytes)
         self.memory = SharedMemory(settings.max_inflight_bytes // 2)
-        self.scheduler = Scheduler(settings, self.memory.allocate)
-        self.programs = ProgramStore(settings, self.memory)
+        self.programs = ProgramStore(settings, self.memory)  # which makes the data directory
+        self.users = UserStore(settings)
+        schema = f"{usage_table.SCHEMA}; {jobs.SCHEMA}"
+        self._database = Database(settings.data_dir / "accounts.sqlite3", schema, "wal")
+        self.accounts = Accounts(settings, self._database)
+        self.scheduler = Scheduler(settings, self.memory.allocate, self.accounts)
         self.tensors = TensorStore(settings, self.memory)
+        self.jobs = jobs.JobStore(settings, self._database, self.scheduler, self.tensors)
         self.idempotency = IdempotencyCache(self.tensors)
         self._copier = TensorCopier(settings, self.memory, self.tensors)
         self.models: ModelLoader | None = None  # if there are --models
@@ -69,17 +84,37 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with open_pool(self.settings, self.memory, self.scheduler), self.tensors.swept():
-            try:
-                yield
-            finally:
-                telemetry.flush()
+        """The accounts close after the workers, so that the attempts cut short are in them."""
+        async with AsyncExitStack() as stack:
+            for close in (self._database.close, self.users.database.close, telemetry.flush):
+                stack.callback(close)
+            await stack.enter_async_context(self.accounts.recording())
+            pool = open_pool(self.settings, self.memory, self.scheduler, self.accounts.count_meters)
+            if ledger := await stack.enter_async_context(pool):
+                self._copier.ledger = ledger
+                self.accounts.read_meters_of(ledger)
+            stack.callback(asyncio.create_task(self._sweep()).cancel)
+            stack.callback(self.jobs.stop)
+            yield
 
-    def new_context(self) -> RequestContext:
-        return RequestContext(self.settings, self.budget)
+    async def _sweep(self) -> None:
+        """Frees what has expired even if no request comes."""
+        while True:
+            await asyncio.sleep(min(self.settings.tensor_idle_seconds, 60))
+            self.jobs.expire()
+            self.tensors.expire()
 
-    def resolve(self, name: str | None, if_match: str | None = None) -> ResolvedProgram:
-        stored = None if name is None else self.programs.get(name)
+    def new_context(self, user: User) -> RequestContext:
+        return RequestContext(self.settings, self.budget, user)
+
+    async def remove_user(self, name: str) -> None:
+        user = await self.users.remove(name)
+        self.jobs.remove(user)
+        self.tensors.release(user, [each.id for each in self.tensors.listing(user)])
+        self.programs.evict_all_of(user)
+
+    def resolve(self, user: User, name: str | None, if_match: str | None) -> ResolvedProgram:
+        stored = None if name is None else self.programs.get(user, name)
         if name and stored:
             check_etag(name, stored, if_match)
         return ResolvedProgram(name, stored)
@@ -90,16 +125,32 @@ class Service:
         return self._built_in_statistics.get(program.name or "") or Statistics()
 
     async def run(self, context: RequestContext, request: RunRequest) -> RunResponse:
-        job, rows = self._job(context, request), self._rows(request)
+        context.program = request.program.name
+        job, rows = self._job(context, request), self._rows(context.user, request)
         statistics = self.statistics(request.program)
         try:
-            finished = await self.scheduler.submit(job, context, self._workload(request), rows=rows)
+            finished = await self.scheduler.submit(
+                job, context, self._workload(context.user, request), rows=rows
+            )
         except BaseException:
             statistics.count_failure(time.monotonic() - context.body_read)
             raise
         seconds = time.monotonic() - context.body_read
         statistics.count_success(finished, rows.size if rows else 1, seconds)
         return self._respond(context, request, finished)
+
+    async def submit(
+        self, context: RequestContext, request: RunRequest, form: ReplyForm, memo: bytes
+    ) -> JobInfo:
+        """Run it with nobody waiting. Its bytes count as resident, and no longer as in flight."""
+        context.program, body = request.program.name, request.body
+        if request.options.timeout is None:
+            context.wait_patiently()
+        context.reservation.release()
+        held = [self.tensors.get(context.user, each) for each in body.residents]
+        run = partial(self.run, context, request._replace(held=held))
+        hold = partial(self.tensors.hold, context.user, [body.buffer], len(memo), body.residents)
+        return await self.jobs.submit(context, run, hold, form, memo)
 
     async def warm(
         self, context: RequestContext, program: StoredProgram, body: Buffer, worker: Worker
@@ -112,7 +163,7 @@ class Service:
         await self.scheduler.submit(self._job(context, request), context, only_on=worker)
 
     def _job(self, context: RequestContext, request: RunRequest) -> Job:
-        program, body, options, reply, numbered_sources, _, offers_onnxruntime = request
+        program, body, options, reply, numbered_sources, _, offers_onnxruntime, held = request
         verify = None
         if options.verify:
             verify = tasks.Tolerances(options.rtol, options.atol, options.max_mismatches)
@@ -129,10 +180,10 @@ class Service:
             offers_onnxruntime,
         )
         uses = (program.key, *body.residents) if program.key else body.residents
-        fetch = ObjectResolver(self.tensors, program.stored).fetch
+        fetch = ObjectResolver(self.tensors, context.user, program.stored, held).fetch
         return Job(task, body.buffer, fetch, context.reservation.grow_reply, uses)
 
-    def _rows(self, request: RunRequest) -> Rows | None:
+    def _rows(self, user: User, request: RunRequest) -> Rows | None:
         """What the call could bring to a batch. Other precisions round too much to be compared."""
         stored, options = request.program.stored, request.options
         if not (stored and stored.batching) or options.verify or options.precision != "native":
@@ -140,12 +191,19 @@ class Service:
         if (found := request.body.rows(self.codec_limits)) is None:
             return None
         size, types = found
-        form = stored.key, types, options.executor, request.offers_onnxruntime
+        # Different users' rows meet only on the administrator's word that they are independent.
+        sharers = None if stored.owner == ADMIN else user
+        form = stored.key, types, options.executor, request.offers_onnxruntime, sharers
         return Rows(stored.batching, form, size)
 
     async def put(self, context: RequestContext, body: Body) -> RunResponse:
         request = RunRequest(IDENTITY, body, _PUT, tasks.KeepReply())
-        if finished := await self._copier.copy(body):
+        if finished := await self._copier.copy(context.user, body):
+            context.program, energy = IDENTITY.name, finished.outcome.energy
+            assert energy is not None
+            self.accounts.charge(
+                context, finished.node, CPU, energy, jobs=0, start=context.body_read
+            )
             return self._respond(context, request, finished)
         return await self.run(context, request)
 
@@ -160,6 +218,7 @@ class Service:
         offers_onnxruntime: bool,
     ) -> bytes:
         """Gives a `Profile` as JSON."""
+        context.program = program.name
         seconds = min(self.settings.profile_seconds, context.timeout_seconds / 2)
         flags = numbered_sources, offers_onnxruntime
         task = tasks.ProfileTask(
@@ -210,6 +269,7 @@ class Service:
         max_batch_size: int | None,
     ) -> Description:
         """Store a program under a name or its digest."""
+        user, context.program = context.user, name
         if not name.startswith("sha256:"):
             program = await self.inspect(context, codec, body)
             if missing := program.missing_constants:
@@ -222,7 +282,7 @@ class Service:
                     )
                 program.batch(BatchPolicy(name, max_batch_size))
             # Shielded: a disconnect must not leave the disk and the registry out of sync.
-            await asyncio.shield(self.programs.register(name, program, if_match))
+            await asyncio.shield(self.programs.register(user, name, program, if_match))
             return program.description
 
         if max_batch_size:
@@ -231,9 +291,9 @@ class Service:
         def cache(program: StoredProgram) -> None:
             if name != (digest := program.description.digest):
                 raise PayloadError(f"this program's digest is {digest}; PUT it under that")
-            self.programs.cache(program)
+            self.programs.cache(user, program)
 
-        if (same := self.programs.cached_copy(name, codec, body)) is not None:
+        if (same := self.programs.cached_copy(user, name, codec, body)) is not None:
             return same.description
         # One that is checked only after its deadline is kept too, so that a retry finds it.
         cache(program := await self.inspect(context, codec, body, on_late=cache))
@@ -247,14 +307,14 @@ class Service:
         program: StoredObject | None = None,
         on_late: Callable[[Outcome], None] | None = None,
     ) -> Outcome:
-        fetch = ObjectResolver(self.tensors, program).fetch
+        fetch = ObjectResolver(self.tensors, context.user, program).fetch
         uses = (program.key,) if program else ()
         job = Job(task, body, fetch, context.reservation.grow_reply, uses)
         return (await self.scheduler.submit(job, context, on_late=on_late)).outcome
 
-    def _workload(self, request: RunRequest) -> Workload:
+    def _workload(self, user: User, request: RunRequest) -> Workload:
         program, body, options = request[:3]
-        resident_types = tuple(map(self.tensors.type_of, body.residents))
+        resident_types = tuple(self.tensors.get(user, each).info.type for each in body.residents)
         inputs = len(body.buffer.data) if body.types is None else (body.types, resident_types)
         kind = program.digest, inputs, options.executor, options.precision, options.verify
         return Workload(kind, body.types is not None, body.buffer.data)
@@ -269,13 +329,14 @@ class Service:
             upload = self.programs.new_upload("bundle", buffers.pop())
             name = result.inspection.description.digest
             with suppress(LimitError):  # the run itself is done, and need not fail for that
-                self.programs.cache(StoredProgram.of(upload, result.inspection))
+                self.programs.cache(context.user, StoredProgram.of(upload, result.inspection))
         note = request.program.stored.batching_note if request.program.stored else None
         report = write_report(context, name, request.options.precision, finished, note)
         if isinstance(request.reply, tasks.KeepReply):
             mask = request.returned_mask
             returned = {i: buffer.data for i, buffer in enumerate(buffers) if mask >> i & 1}
-            self.tensors.add(result.kept, buffers, but=returned)
-            return RunResponse(report, kept=result.kept, returned=returned)
+            self.tensors.add(context.user, result.kept, buffers, but=returned)
+            sent = [buffers[index] for index in returned]
+            return RunResponse(report, kept=result.kept, returned=returned, buffers=sent)
         slots = None if result.slots == NULL else bytes(result.slots)
-        return RunResponse(report, [buffer.data for buffer in buffers], slots)
+        return RunResponse(report, [buffer.data for buffer in buffers], slots, buffers=buffers)

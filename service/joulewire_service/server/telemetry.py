@@ -9,6 +9,7 @@ from joulewire_service.messages.results import Failure, Result, RunResult
 from joulewire_service.messages.tasks import DecodeOipTask, InspectTask, ProfileTask, RunTask, Task
 from joulewire_service.messages.usage import Energy, Usage
 from joulewire_service.server import metrics
+from joulewire_service.server.context import RequestContext
 
 _DELAY_SECONDS = 0.05
 _METHODS = {"GET", "POST", "PUT", "DELETE"}
@@ -24,10 +25,13 @@ class RequestRecord(NamedTuple):
     id: str
     method: str
     path: str
-    route: str
+    route: str | None  # None for an attempt that ended after its request
     status: int
     code: str  # of its error, or "-"
     seconds: float
+    user: str
+    program: str
+    joules: float
 
 
 class UsageRecord(NamedTuple):
@@ -36,7 +40,7 @@ class UsageRecord(NamedTuple):
     task: Task
     result: Result
     usage: Usage | None
-    energy: Energy | None
+    energy: Energy
     queue_seconds: float
     abandoned: bool  # nobody was waiting for it any more
 
@@ -50,6 +54,28 @@ def record(entry: RequestRecord | UsageRecord) -> None:
     _pending.append((time.time(), entry))
 
 
+def record_request(
+    context: RequestContext,
+    method: str,
+    path: str,
+    route: str | None,
+    status: int,
+    code: str,
+    seconds: float,
+) -> None:
+    """Each joule that a request's attempts were charged is in one line of the log."""
+    charge = context.user.name, context.program or "-", context.joules
+    context.joules, context.logged = 0.0, True
+    record(RequestRecord(context.id, method, path, route, status, code, seconds, *charge))
+
+
+def record_late_attempt(context: RequestContext, result: Result, seconds: float) -> None:
+    status, code = (
+        (result.error().status, result.code) if isinstance(result, Failure) else (200, "-")
+    )
+    record_request(context, "JOB", f"/v1/jobs/{context.id}", None, status, code, seconds)
+
+
 def flush() -> None:
     entries = _pending.copy()
     _pending.clear()
@@ -61,12 +87,23 @@ def flush() -> None:
 
 
 def _write_request(now: float, request: RequestRecord) -> None:
-    request_id, method, path, route, status, code, seconds = request
-    metrics.child(metrics.REQUESTS, route, method if method in _METHODS else "other", status).inc()
-    metrics.child(metrics.LATENCY, route).observe(seconds)
+    request_id, method, path, route, status, code, seconds, user, program, joules = request
+    if route:
+        known = method if method in _METHODS else "other"
+        metrics.child(metrics.REQUESTS, route, known, status).inc()
+        metrics.child(metrics.LATENCY, route).observe(seconds)
     shown = "/v1/tensors/{id}" if path.startswith("/v1/tensors/") else path[:300]  # it is a secret
     logs.log_request(
-        now, id=request_id, method=method, path=shown, status=status, code=code, seconds=seconds
+        now,
+        id=request_id,
+        method=method,
+        path=shown,
+        status=status,
+        code=code,
+        seconds=seconds,
+        user=user,
+        program=program,
+        joules=joules,
     )
 
 
@@ -75,15 +112,11 @@ def _count_attempt(attempt: UsageRecord) -> None:
     ending = "abandoned" if abandoned else "failed" if isinstance(result, Failure) else "answered"
     name = _TASK_NAMES[type(task)]
     metrics.child(metrics.ATTEMPTS, name, ending).inc()
-    if usage is None or energy is None:
-        return
     if energy.joules is not None:
         joules = energy.joules + energy.compile_joules + energy.verify_joules
         metrics.child(metrics.ATTEMPT_JOULES, name, ending, energy.method).inc(joules)
-    if isinstance(result, RunResult):
+    if usage and isinstance(result, RunResult):
         for verdict in result.check_results:
             metrics.child(metrics.CHECKS, verdict).inc()
         metrics.QUEUE_SECONDS.observe(queue_seconds)
         metrics.child(metrics.COMPILE_CACHE, "miss" if usage.compile else "hit").inc()
-        if energy.joules is not None:
-            metrics.child(metrics.JOULES, usage.device.name, energy.method).inc(energy.joules)

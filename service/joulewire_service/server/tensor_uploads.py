@@ -21,6 +21,7 @@ from joulewire_service.pool.shared_memory import Buffer, SharedMemory
 from joulewire_service.server.queue_entries import Finished
 from joulewire_service.server.requests import Body
 from joulewire_service.server.stores.tensors import TensorStore
+from joulewire_service.server.stores.users import User
 from joulewire_service.settings import Settings
 
 _CHEAP_BYTES = 32 * 1024  # any codec parses this much in well under a millisecond
@@ -30,10 +31,10 @@ _Value = TypeVar("_Value")
 class TensorCopier:
     def __init__(self, settings: Settings, memory: SharedMemory, tensors: TensorStore) -> None:
         self._limits, self._memory, self._tensors = settings.codec_limits, memory, tensors
-        # The server's own work is on no meter's account, so it is modelled.
-        self._ledger = Ledger({}, cpu_model(settings.cpu_watts), accelerator_model(None))
+        # The machine's own takes its place, unless the workers are on a cluster.
+        self.ledger = Ledger({}, cpu_model(settings.cpu_watts), accelerator_model(None))
 
-    async def copy(self, body: Body) -> Finished | None:
+    async def copy(self, user: User, body: Body) -> Finished | None:
         """As `identity` with `keep` would finish; None for a body that needs a worker."""
         data = body.buffer.data
         if len(data) > _CHEAP_BYTES and body.types is None and body.codec not in ("npy", "ckhd"):
@@ -45,12 +46,16 @@ class TensorCopier:
             return None
         arrays = message.arrays()
         size = sum(array.nbytes for array in arrays)  # far above the body's, if one is broadcast
-        self._tensors.check_room(len(arrays), size)
+        self._tensors.check_room(user, len(arrays), size)
         buffers = [self._memory.allocate(array.nbytes) for array in arrays]
-        usage = Usage(CPU, await _off_loop_if_large(size, lambda: _fill(buffers, arrays)))
+        scope = self.ledger.begin(CPU)
+        try:
+            usage = Usage(CPU, await _off_loop_if_large(size, lambda: _fill(buffers, arrays)))
+            energy = self.ledger.finish(scope, usage, message.payload_bytes)
+        finally:
+            self.ledger.abandon(scope)
         kept = tuple(TensorInfo.of(secrets.token_hex(16), TensorType.of(each)) for each in arrays)
         result = RunResult("reference", Work(0, 2 * size, message.payload_bytes), kept=kept)
-        energy = self._ledger.finish(self._ledger.begin(), usage, message.payload_bytes)
         return Finished(Outcome(result, buffers, usage, energy), socket.gethostname(), 1, 0.0)
 
 

@@ -2,25 +2,30 @@
 
 import asyncio
 import time
+from pathlib import Path
 
 import pytest
 
 from joulewire_protocol.errors import DeadlineError, WorkerLostError
 from joulewire_service import settings
 from joulewire_service.messages import tasks
+from joulewire_service.messages.channel import Ready
 from joulewire_service.messages.results import RunResult, Work
 from joulewire_service.messages.usage import CPU, Usage, Window
 from joulewire_service.pool.interface import Job, Outcome
 from joulewire_service.pool.shared_memory import Buffer
 from joulewire_service.server import run_time_estimates, telemetry
+from joulewire_service.server.accounts.accounts import Accounts
 from joulewire_service.server.byte_budget import ByteBudget
 from joulewire_service.server.context import RequestContext
 from joulewire_service.server.run_time_estimates import RunTimes, Workload
 from joulewire_service.server.scheduler import Scheduler
+from joulewire_service.server.stores.database import Database
+from joulewire_service.server.stores.users import User
 
 
 class FakeWorker:
-    node, alive = "node", True
+    node, alive, ready = "node", True, Ready(CPU, ("native",), None)
 
     def __init__(self):
         self.started, self.allowances = [], []
@@ -40,14 +45,13 @@ class FakeWorker:
 class Box:
     def __init__(self):
         self.settings = settings.load()
-        self.scheduler, self.worker = (
-            Scheduler(self.settings, lambda size: Buffer.of(bytearray(size))),
-            FakeWorker(),
-        )
+        accounts = Accounts(self.settings, Database(Path("/nowhere/accounts"), "", "wal"))
+        self.scheduler = Scheduler(self.settings, lambda size: Buffer.of(bytearray(size)), accounts)
+        self.worker, self.user = FakeWorker(), User("ada")
         self.scheduler.add(self.worker)
 
     async def submit(self, name, timeout, body=b"x"):
-        context = RequestContext(self.settings, ByteBudget(1))
+        context = RequestContext(self.settings, ByteBudget(1), self.user)
         context.set_timeout(timeout)
         task = tasks.RunTask(name, "f", "bundle", tasks.KeepReply())
         job, workload = (

@@ -8,14 +8,15 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from importlib.metadata import version
 
 from pydantic_core import to_json
 
 from joulewire_protocol.errors import RequestError, UnsupportedError
 from joulewire_service.messages.frames import FrameDecoder
-from joulewire_service.pool.interface import WorkerRegistry
+from joulewire_service.pool.interface import OnMetered, WorkerRegistry
 from joulewire_service.pool.ray import messages
 from joulewire_service.pool.ray.driver_socket import Link
 from joulewire_service.pool.ray.worker import Connection, RayWorker
@@ -41,7 +42,7 @@ _NO_WORKER = "no node of the Ray cluster has a worker yet; try again, or see the
 
 @contextlib.asynccontextmanager
 async def ray_workers(
-    settings: Settings, memory: SharedMemory, registry: WorkerRegistry
+    settings: Settings, memory: SharedMemory, registry: WorkerRegistry, on_metered: OnMetered
 ) -> AsyncIterator[None]:
     """Until the cluster has a worker, the registry has an outage."""
     if not importlib.util.find_spec("ray"):
@@ -57,7 +58,8 @@ async def ray_workers(
     document = to_json({"version": version("joulewire"), "settings": chosen}).decode()
     registry.set_outage(_NO_RAY)
     log.info("joining Ray at %s", settings.ray)
-    keeper = asyncio.create_task(_stay_connected([settings.ray, document], memory, registry))
+    cluster = partial(_Cluster, memory=memory, registry=registry, on_metered=on_metered)
+    keeper = asyncio.create_task(_stay_connected([settings.ray, document], cluster))
     try:
         if settings.models:
             log.info("waiting for a worker on Ray, to check the models")
@@ -70,12 +72,12 @@ async def ray_workers(
 
 
 async def _stay_connected(
-    arguments: list[str], memory: SharedMemory, registry: WorkerRegistry
+    arguments: list[str], cluster: Callable[[Link[messages.FromDriver]], "_Cluster"]
 ) -> None:
     while True:
         try:
             async with _driver(arguments) as link:
-                await _Cluster(link, memory, registry).follow()
+                await cluster(link).follow()
         except OSError as error:
             silent = isinstance(error, TimeoutError)
             cause = "its head does not answer" if silent else error.strerror or "its driver ended"
@@ -123,11 +125,15 @@ class _Cluster:
     """The nodes and workers that one driver has reported."""
 
     def __init__(
-        self, link: Link[messages.FromDriver], memory: SharedMemory, registry: WorkerRegistry
+        self,
+        link: Link[messages.FromDriver],
+        memory: SharedMemory,
+        registry: WorkerRegistry,
+        on_metered: OnMetered,
     ) -> None:
         self._connection, self._memory, self._registry = Connection(link), memory, registry
         self._nodes: dict[str, dict[str, RayWorker]] = {}
-        self._node_count = 0
+        self._node_count, self._on_metered = 0, on_metered
 
     async def follow(self) -> None:
         loop = asyncio.get_running_loop()
@@ -171,6 +177,7 @@ class _Cluster:
         if node not in self._nodes:
             log.info("node %s has joined", node)
             log_meters(node, state.meters)
+        self._on_metered(node, state.metered)
         workers = self._nodes.setdefault(node, {})
         self._remove([workers.pop(key) for key in workers.keys() - state.workers.keys()])
         for key, worker_state in state.workers.items():

@@ -11,7 +11,7 @@ from msgspec import Struct
 from joulewire_service.messages.channel import Fetch, ObjectInfo, Ready
 from joulewire_service.messages.results import Failure, Result
 from joulewire_service.messages.tasks import Task
-from joulewire_service.messages.usage import Energy, MeterStatus, Usage
+from joulewire_service.messages.usage import Energy, Metered, MeterStatus, Usage
 from joulewire_service.pool.interface import Allowance
 from joulewire_service.profiling.driver import Progress
 
@@ -76,6 +76,7 @@ class WorkerState(Struct, frozen=True):
 class NodeState(Struct, frozen=True):
     workers: dict[str, WorkerState]
     meters: list[MeterStatus]
+    metered: list[Metered]  # since the last state
 
 
 class NodeChanged(_Message, frozen=True):

@@ -26,7 +26,7 @@ from joulewire_service.pool.supervisor import keep_workers
 # When Ray stops on a node, its processes end up to a second apart. A job's loss is told only once
 # this actor would have gone too, or the job's second attempt might be given to the same node.
 _LOSS_DELAY_SECONDS = 2.0
-_METERS_SECONDS = 5.0
+_METERS_SECONDS = 0.5
 _PROGRESS_SECONDS = 0.25
 _REQUESTS = json.Decoder(messages.Request)
 
@@ -83,7 +83,9 @@ class NodeActor:
             key: messages.WorkerState(worker.pid, worker.ready, worker.progress)
             for key, worker in self._workers.items()
         }
-        return json.encode(messages.NodeState(workers, self._ledger.describe()))
+        return json.encode(
+            messages.NodeState(workers, self._ledger.describe(), self._ledger.take_metered())
+        )
 
     async def relay(self, document: bytes, payloads: list[Payload]) -> tuple[bytes, list[Payload]]:
         """A `Request` in, and its `Response` out, unless it is one that has none."""

@@ -16,11 +16,14 @@ from joulewire_service.server.http.middleware import Middleware, answer_error
 from joulewire_service.server.http.request_reader import exchange_of
 from joulewire_service.server.http.routes import (
     execute,
+    jobs,
     model_control,
     open_inference,
     programs,
     status,
     tensors,
+    usage,
+    users,
 )
 from joulewire_service.server.service import Service
 
@@ -30,6 +33,7 @@ _DESCRIPTION = (
 )
 _ROUTERS = (
     *(execute.router, tensors.router, programs.router, status.router),
+    *(jobs.router, users.router, usage.router),
     *(model_control.router, open_inference.router),  # /models/stats comes before /models/{name}
 )
 _ROUTES = [each for router in _ROUTERS for each in router.routes if isinstance(each, Route)]

@@ -17,7 +17,8 @@ async def once_per_key(
         return await attempt()
     # Hashing takes longer than a put. The SDK draws a random key for each call, so it is spared.
     contents = len(body.buffer.data) if exchange.is_sdk else await _digest_of(body.buffer.data)
-    return await exchange.service.idempotency.once(key, (asked, body.codec, contents), attempt)
+    user, fingerprint = exchange.context.user, (asked, body.codec, contents)
+    return await exchange.service.idempotency.once(user, key, fingerprint, attempt)
 
 
 async def _digest_of(body: memoryview) -> bytes:

@@ -1,7 +1,6 @@
 """The ASGI layer that every request passes: access, errors, clean-up, log line and metrics."""
 
 import asyncio
-import hmac
 import logging
 import re
 import time
@@ -27,7 +26,8 @@ from joulewire_service.settings import is_loopback
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/docs", "/openapi.json"})
+_PAGE = {"/ui", "/ui/page.js", "/ui/charts.js", "/ui/page.css"}
+OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/docs", "/openapi.json", *_PAGE})
 _CLIENT_LEFT = 499  # only ever logged, as nginx does
 
 
@@ -44,8 +44,7 @@ class Middleware:
         shortcuts: Sequence[Route],
     ) -> None:
         self.app, self._service, self._shortcuts = app, service, shortcuts
-        token = service.settings.token
-        self._token = token.get_secret_value().encode() if token else None
+        self._needs_token = service.settings.token is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, scope, receive)
@@ -78,9 +77,7 @@ class Middleware:
             exchange.close()
         route = path if path in OPEN_PATHS else getattr(scope.get("route"), "path", "other")
         seconds, code = time.monotonic() - context.started, exchange.error_code
-        telemetry.record(
-            telemetry.RequestRecord(context.id, method, path, route, status, code, seconds)
-        )
+        telemetry.record_request(context, method, path, route, status, code, seconds)
 
     def _find_shortcut(self, scope: Scope) -> Route | None:
         for route in self._shortcuts:
@@ -90,16 +87,19 @@ class Middleware:
         return None
 
     def _check_access(self, exchange: Exchange, path: str) -> None:
-        if self._token is None:
+        if not self._needs_token:
             _require_local_caller(exchange)
+            exchange.context.user = self._service.users.admin
         elif path not in OPEN_PATHS:
             scheme, _, token = (exchange.header(b"authorization") or "").partition(" ")
-            right = hmac.compare_digest(token.strip().encode("latin-1"), self._token)
-            if not right or scheme.lower() != "bearer":
+            user = self._service.users.find(token.strip())
+            if user is None or scheme.lower() != "bearer":
+                fault = "wrong, or its user was removed" if token else "missing"
                 raise AuthenticationError(
-                    f"the token is {'wrong' if token else 'missing'}: send the header "
-                    "'Authorization: Bearer TOKEN', or give the SDK token= or JOULEWIRE_TOKEN"
+                    f"the token is {fault}: send the header 'Authorization: Bearer TOKEN', or "
+                    "give the SDK token= or JOULEWIRE_TOKEN"
                 )
+            exchange.context.user = user
 
 
 def _require_local_caller(exchange: Exchange) -> None:

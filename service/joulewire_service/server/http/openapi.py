@@ -4,10 +4,11 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from joulewire_protocol.accounts import UsageQuery, UserLimits
 from joulewire_protocol.codecs import BY_NAME
 from joulewire_protocol.codecs.oip.requests import InferenceRequest
 from joulewire_protocol.graph import Graph
-from joulewire_protocol.options import JobOptions, ProfileOptions, RunOptions
+from joulewire_protocol.options import JobOptions, Options, ProfileOptions, RunOptions
 from joulewire_protocol.profiles import Profile
 from joulewire_protocol.reports import Report
 from joulewire_protocol.tensors import DTYPES
@@ -69,7 +70,11 @@ def _parameters(model: type[JobOptions]) -> Schema:
         "schema": _TEXT,
         "example": "matmul",
     }
-    options = [
+    return {"parameters": [program, *_query(model)]}
+
+
+def _query(model: type[Options]) -> list[Schema]:
+    return [
         {
             "name": name,
             "in": "query",
@@ -78,10 +83,18 @@ def _parameters(model: type[JobOptions]) -> Schema:
         }
         for name, field in model.model_json_schema()["properties"].items()
     ]
-    return {"parameters": [program, *options]}
 
 
 EXECUTE = _parameters(RunOptions) | _body(_MATRICES) | _outputs("The outputs and the report.")
+SUBMIT = _parameters(RunOptions) | _body(_MATRICES)
+JOB_RESULT = _outputs("The outputs and the report.")
+USAGE = {"parameters": _query(UsageQuery), "responses": {"200": {"content": {"text/csv": {}}}}}
+PUT_USER = {
+    "requestBody": {
+        "content": {"application/json": {"schema": _named("UserLimits"), "example": {}}}
+    },
+    "responses": {"201": {"description": "The new user, with their token."}},
+}
 PROFILE = _parameters(ProfileOptions) | _body(_MATRICES)
 PROFILE["responses"] = {"200": {"content": {"application/json": {"schema": _named("Profile")}}}}
 PUT_TENSORS = _body({"inputs": [[1, 2, 3]]}) | _outputs("Their ids.", fields_only=True)
@@ -115,6 +128,7 @@ def complete(document: Schema) -> Schema:
         [
             (Graph, "validation"),
             (InferenceRequest, "validation"),
+            (UserLimits, "validation"),
             (Report, "serialization"),
             (Profile, "serialization"),
         ],

@@ -12,6 +12,7 @@ from joulewire_service.pool.shared_memory import Buffer
 from joulewire_service.server.http.connection import Connection, stalled
 from joulewire_service.server.http.responses import CONNECTION, RESERVATION
 from joulewire_service.server.service import Service
+from joulewire_service.server.stores.users import NOBODY
 
 _EXCHANGE = "joulewire.exchange"  # the scope's key
 
@@ -19,7 +20,7 @@ _EXCHANGE = "joulewire.exchange"  # the scope's key
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self.service, self.scope, self._receive = service, scope, receive
-        self.context = service.new_context()
+        self.context = service.new_context(NOBODY)
         self.error_code = "-"  # for the log
         self.client_left = False
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -39,7 +40,7 @@ class Exchange:
     async def read_body(self, *, needs_worker: bool = True) -> Buffer:
         """From then on, a client that leaves cancels the route."""
         if needs_worker:
-            self.service.scheduler.admit()  # before the body is sent in vain
+            self.service.scheduler.admit(self.context.user)  # before the body is sent in vain
         declared = self._headers.get(b"content-length")
         body = await (self._read_chunked() if declared is None else self._read(int(declared)))
         self.context.body_read = time.monotonic()

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from joulewire_protocol.errors import JoulewireError
+from joulewire_protocol.errors import JoulewireError, QuotaError
 from joulewire_service.server.byte_budget import Reservation
 
 PROBLEM_MEDIA_TYPE = "application/problem+json"
@@ -56,6 +56,8 @@ def problem(
     error: JoulewireError, path: str, headers: Mapping[str, str] | None = None
 ) -> ChunksResponse:
     headers = {**_HEADERS_BY_STATUS.get(error.status, {}), **(headers or {})}
+    if isinstance(error, QuotaError) and error.retry_seconds:
+        headers["retry-after"] = str(error.retry_seconds)
     if path.startswith("/v2"):  # the Open Inference Protocol has a form of its own
         text, media_type = json.dumps({"error": str(error)}), "application/json"
     else:

@@ -14,7 +14,7 @@ from joulewire_service.messages.results import TensorInfo
 from joulewire_service.server.http.negotiation import reply_codec
 from joulewire_service.server.http.request_reader import Exchange
 from joulewire_service.server.http.responses import ChunksResponse
-from joulewire_service.server.requests import RunResponse
+from joulewire_service.server.requests import ReplyForm, RunResponse
 
 _JSON, _BUNDLE = BY_NAME["json"], BY_NAME["bundle"]
 _MAX_REPORT_HEADER_BYTES = 2047
@@ -30,6 +30,12 @@ def codec_for_reply(exchange: Exchange, sent: Codec, *, keep: bool) -> Codec:
 
 def resident_entry(tensor: TensorInfo) -> dict[str, Any]:
     return Resident(tensor.id, tensor.dtype, tensor.shape).document()
+
+
+def reply_in(response: RunResponse, form: ReplyForm) -> Response:
+    if form.kept:
+        return kept_reply(response, form.codec, form.names)
+    return run_reply(response, form.codec)
 
 
 def kept_reply(response: RunResponse, codec: Codec, names: Sequence[str] = ()) -> Response:

@@ -3,6 +3,7 @@
     format          the version of this layout
     programs/HASH   one entry for each name; HASH is the name's SHA-256, so no name is a path
     compiled/       XLA's cache, which may be deleted at any time
+    *.sqlite3       the users and the accounts, which carry their own versions
 
 An entry is a bundle whose one tensor is the program as it was uploaded.
 """
@@ -127,8 +128,8 @@ def _warn_if_shared(root: Path) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             log.warning(
-                "another server uses the data directory %s: neither sees the programs that the "
-                "other registers until it restarts; give each its own --data-dir",
+                "another server uses the data directory %s: neither sees the programs and users "
+                "that the other adds until it restarts; give each its own --data-dir",
                 root,
             )
         fcntl.flock(descriptor, fcntl.LOCK_SH)

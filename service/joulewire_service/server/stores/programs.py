@@ -1,4 +1,7 @@
-"""Programs: named ones, which are durable, and a cache of those known only by digest."""
+"""Programs: named ones, which are durable, and a cache of those known only by digest.
+
+Everyone may run a named program. A cached one, and each of its constants, is its sender's alone.
+"""
 
 import asyncio
 import logging
@@ -13,8 +16,10 @@ from typing import NamedTuple, Self
 import msgspec
 from msgspec.structs import replace
 
+from joulewire_protocol.accounts import ADMIN
 from joulewire_protocol.codecs.message import over_limit
 from joulewire_protocol.errors import (
+    ForbiddenError,
     LimitError,
     ProgramChangedError,
     ProgramNotFoundError,
@@ -29,6 +34,7 @@ from joulewire_service.pool.shared_memory import Buffer, SharedMemory
 from joulewire_service.server.batching import BatchPolicy
 from joulewire_service.server.statistics import Statistics
 from joulewire_service.server.stores.data_directory import DataDirectory, Entry
+from joulewire_service.server.stores.users import User
 from joulewire_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -60,6 +66,10 @@ class StoredProgram(StoredObject):
         self.description = replace(self.description, max_batch_size=policy.max_rows)
 
     @property
+    def owner(self) -> str:
+        return self.description.owner or ADMIN
+
+    @property
     def batching_note(self) -> str | None:
         return self.batching.stopped if self.batching else self.unbatchable
 
@@ -83,7 +93,7 @@ class ProgramStore:
         self._settings, self._memory = settings, memory
         self._directory = DataDirectory(settings.data_dir)
         self._named: dict[str, StoredProgram] = {}
-        self._cached: OrderedDict[str, StoredProgram] = OrderedDict()  # by last use
+        self._cached: OrderedDict[tuple[User, str], StoredProgram] = OrderedDict()  # by last use
         # From --models, and so never written. Each name has its versions, in rising order.
         self._mounted: dict[str, Sequence[StoredProgram]] = {}
         self.unavailable: dict[str, str] = {}  # why the other names of --models are not served
@@ -99,7 +109,7 @@ class ProgramStore:
     def names(self) -> list[str]:
         return [*BUILT_INS, *sorted({*self._named, *self._mounted} - self._unloaded)]
 
-    def get(self, name: str) -> StoredProgram | None:
+    def get(self, user: User, name: str) -> StoredProgram | None:
         """The program of a name or digest; None for a built-in, which workers already have."""
         if name in BUILT_INS:
             return None
@@ -107,9 +117,9 @@ class ProgramStore:
             return versions[-1]
         if name not in self._unloaded and (program := self._named.get(name)):
             return program
-        if name in self._cached:
-            self._touch(name)
-            return self._cached[name]
+        if cached := self._cached.get((user, name)):
+            self._touch(user, name)
+            return cached
         for program in (*self._named.values(), *self._models()):
             if program.description.digest == name:
                 return program
@@ -124,15 +134,17 @@ class ProgramStore:
             + ", ".join(self.names()[:10])
         )
 
-    def versions(self, name: str) -> Sequence[StoredProgram | None]:
-        return self._mounted.get(name) or [self.get(name)]
+    def versions(self, user: User, name: str) -> Sequence[StoredProgram | None]:
+        return self._mounted.get(name) or [self.get(user, name)]
 
-    def cached_copy(self, digest: str, codec: str, body: Buffer) -> StoredProgram | None:
+    def cached_copy(
+        self, user: User, digest: str, codec: str, body: Buffer
+    ) -> StoredProgram | None:
         """The program of this digest, if it came as these very bytes and they are few."""
-        program = self._cached.get(digest)
+        program = self._cached.get((user, digest))
         if program is None or program.info.codec != codec or len(body.data) > _COMPARED_BYTES:
             return None
-        return self.get(digest) if bytes(program.buffer.data) == bytes(body.data) else None
+        return self.get(user, digest) if bytes(program.buffer.data) == bytes(body.data) else None
 
     def new_upload(self, codec: str, body: Buffer, *, trusted: bool = False) -> StoredObject:
         trusted |= self._settings.trust_uploads
@@ -140,21 +152,26 @@ class ProgramStore:
         self._memory.watch(upload, upload.key)
         return upload
 
-    def cache(self, program: StoredProgram) -> None:
+    def cache(self, user: User, program: StoredProgram) -> None:
         """Hold a program by its digest until room is needed; its sender can send it again."""
         missing, owners = set(program.missing_constants), program.constant_owners
-        for other in self._cached.values() if missing else ():
-            owners |= dict.fromkeys(other.constants & missing, other)
-            missing -= other.constants
+        for (sender, _), other in self._cached.items() if missing else ():
+            if sender is user:
+                owners |= dict.fromkeys(other.constants & missing, other)
+                missing -= other.constants
         if missing:
             raise ProgramNotFoundError(f"the server lacks the constant {min(missing)}; send it too")
         self._check_room(self._named, [program, *set(owners.values())])
         digest = program.description.digest
-        if not (owners and digest in self._cached):  # which might own those constants itself
-            self._evict(digest)
-            self._cached[digest] = program
-        self._touch(digest)
+        if not (owners and (user, digest) in self._cached):  # which might own those itself
+            self._evict((user, digest))
+            self._cached[user, digest] = program
+        self._touch(user, digest)
         self._make_room()
+
+    def evict_all_of(self, user: User) -> None:
+        for key in [key for key in self._cached if key[0] is user]:
+            del self._cached[key]
 
     def is_mounted(self, name: str) -> bool:
         return name in self._mounted
@@ -182,15 +199,25 @@ class ProgramStore:
         if check_name(name) in BUILT_INS:
             raise RequestError(f"{name} is built in, and cannot be changed; choose another name")
 
-    def check_writable(self, name: str, if_match: str | None = None) -> None:
+    def check_writable(self, user: User, name: str, if_match: str | None = None) -> None:
         self.check_mountable(name)
         if name in self._mounted or name in self._unloaded:
             raise RequestError(f"{name} is served from the server's --models; choose another name")
-        check_etag(name, self._named.get(name), if_match)
+        if (program := self._named.get(name)) and not user.may_use(program.owner):
+            raise ForbiddenError(
+                f"the program {name} belongs to {program.owner}, and only its owner or the "
+                "administrator may replace or delete it; choose another name"
+            )
+        check_etag(name, program, if_match)
 
-    async def register(self, name: str, program: StoredProgram, if_match: str | None) -> None:
+    async def register(
+        self, user: User, name: str, program: StoredProgram, if_match: str | None
+    ) -> None:
         async with self._writing:
-            self.check_writable(name, if_match)
+            self.check_writable(user, name, if_match)
+            owner = self._named[name].owner if name in self._named else user.name
+            if owner != ADMIN:
+                program.description = replace(program.description, owner=owner)
             others = {other: held for other, held in self._named.items() if other != name}
             if len(others) >= (most := self._settings.max_programs):
                 raise over_limit("the number of programs", len(others) + 1, "max_programs", most)
@@ -204,22 +231,22 @@ class ProgramStore:
             self.damaged = [each for each in self.damaged if each.entry != file_name]
             self._make_room()
 
-    async def delete(self, name: str, if_match: str | None) -> None:
-        if name in self._cached:
-            check_etag(name, self._cached[name], if_match)
-            self._evict(name)
+    async def delete(self, user: User, name: str, if_match: str | None) -> None:
+        if cached := self._cached.get((user, name)):
+            check_etag(name, cached, if_match)
+            self._evict((user, name))
             return
         if name.startswith("sha256:"):
-            self._require_for_deletion(name)  # not found, unless it is that of a named program
+            self._require_for_deletion(user, name)  # not found, unless it is a named program's
         async with self._writing:
-            self.check_writable(name, if_match)
-            self._require_for_deletion(name)
+            self.check_writable(user, name, if_match)
+            self._require_for_deletion(user, name)
             await asyncio.to_thread(self._directory.delete, name)
             del self._named[name]
 
-    def _require_for_deletion(self, name: str) -> None:
+    def _require_for_deletion(self, user: User, name: str) -> None:
         try:
-            self.get(name)
+            self.get(user, name)
         except ProgramNotFoundError:
             if self._is_damaged(name):
                 raise
@@ -242,23 +269,23 @@ class ProgramStore:
         # There are more than the limit on open files allows: this one is copied to each worker.
         return StoredProgram.of(self.new_upload(entry.codec, Buffer(entry.body)), found)
 
-    def _touch(self, digest: str) -> None:
+    def _touch(self, user: User, digest: str) -> None:
         """Owners of constants count as used after their users, so that those are evicted first."""
-        self._cached.move_to_end(digest)
-        for owner in set(self._cached[digest].constant_owners.values()):
-            self._cached.move_to_end(owner.description.digest)
+        self._cached.move_to_end((user, digest))
+        for owner in set(self._cached[user, digest].constant_owners.values()):
+            self._cached.move_to_end((user, owner.description.digest))
 
-    def _evict(self, digest: str) -> None:
-        if evicted := self._cached.pop(digest, None):
+    def _evict(self, key: tuple[User, str]) -> None:
+        if evicted := self._cached.pop(key, None):
             for other, held in list(self._cached.items()):
                 if evicted in held.constant_owners.values():
                     self._evict(other)
 
     def _evict_a_large_one(self) -> bool:
-        digest = next((key for key, held in self._cached.items() if held.buffer.block), None)
-        if digest:
-            self._evict(digest)
-        return digest is not None
+        large = next((key for key, held in self._cached.items() if held.buffer.block), None)
+        if large:
+            self._evict(large)
+        return large is not None
 
     def _models(self) -> list[StoredProgram]:
         return [program for versions in self._mounted.values() for program in versions]

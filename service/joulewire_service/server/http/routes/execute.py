@@ -1,6 +1,7 @@
 """The routes that run a program, and that profile it."""
 
 import re
+from collections.abc import Hashable
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -14,8 +15,8 @@ from joulewire_service.server.http.idempotency_keys import once_per_key
 from joulewire_service.server.http.negotiation import parse_query, request_codec
 from joulewire_service.server.http.request_reader import Exchange, exchange_of
 from joulewire_service.server.http.responses import ChunksResponse
-from joulewire_service.server.http.run_replies import codec_for_reply, kept_reply, run_reply
-from joulewire_service.server.requests import Body, RunRequest
+from joulewire_service.server.http.run_replies import codec_for_reply, reply_in
+from joulewire_service.server.requests import Body, ReplyForm, RunRequest
 
 router = APIRouter(prefix="/v1")
 _JSON, _BUNDLE = BY_NAME["json"], BY_NAME["bundle"]
@@ -31,23 +32,38 @@ async def execute(request: Request) -> Response:
     """
     exchange = exchange_of(request)
     service, context = exchange.service, exchange.context
+    run, form, _ = await read_run(exchange)
+    if not form.kept:
+        return reply_in(await service.run(context, run), form)
+    attempt = partial(service.run, context, run)
+    return reply_in(await once_per_key(exchange, identity_of(run), run.body, attempt), form)
+
+
+async def read_run(exchange: Exchange, memo_bytes: int = 0) -> tuple[RunRequest, ReplyForm, bytes]:
+    """The run that a request asks for, the form of its reply, and the memo that ends its body."""
+    service, context = exchange.service, exchange.context
     name, options = parse_query(exchange.scope["query_string"], RunOptions)
     if unused := exchange.header(_RELEASE):
-        service.tensors.release(each.strip() for each in unused.split(","))
+        service.tensors.release(context.user, (each.strip() for each in unused.split(",")))
     codec = request_codec(exchange.header(b"content-type"))
     reply = codec_for_reply(exchange, codec, keep=options.keep)
-    program = service.resolve(name, exchange.header(b"if-match"))
+    program = service.resolve(context.user, name, exchange.header(b"if-match"))
     context.set_timeout(options.timeout)
-    body = Body.parse(codec.name, await exchange.read_body(), service.codec_limits)
+    buffer, memo = await exchange.read_body(), b""
+    if memo_bytes:
+        memo = bytes(buffer.data[-memo_bytes:])
+        buffer = buffer._replace(data=buffer.data[:-memo_bytes])
+    body = Body.parse(codec.name, buffer, service.codec_limits)
     names, numbered, offers = program.output_names(), _numbered_sources(exchange), exchange.is_sdk
-    if options.keep:
-        mask = _returned_mask(exchange) if reply is _BUNDLE else 0
-        run = RunRequest(program, body, options, KeepReply(), numbered, mask, offers)
-        asked = program.name, mask, options.model_copy(update={"timeout": None})
-        response = await once_per_key(exchange, asked, body, partial(service.run, context, run))
-        return kept_reply(response, reply, names)
-    run = RunRequest(program, body, options, CodecReply(reply.name, names), numbered, 0, offers)
-    return run_reply(await service.run(context, run), reply)
+    mask = _returned_mask(exchange) if options.keep and reply is _BUNDLE else 0
+    wanted = KeepReply() if options.keep else CodecReply(reply.name, names)
+    run = RunRequest(program, body, options, wanted, numbered, mask, offers)
+    return run, ReplyForm(reply, options.keep, names), memo
+
+
+def identity_of(run: RunRequest) -> Hashable:
+    """What a resent request has in common with the first, besides its body."""
+    return run.program.name, run.returned_mask, run.options.model_copy(update={"timeout": None})
 
 
 @router.post("/profile", summary="Find the cheapest right answer", openapi_extra=openapi.PROFILE)
@@ -57,7 +73,7 @@ async def profile(request: Request) -> Response:
     service, context = exchange.service, exchange.context
     name, options = parse_query(exchange.scope["query_string"], ProfileOptions)
     codec = request_codec(exchange.header(b"content-type"))
-    program = service.resolve(name, exchange.header(b"if-match"))
+    program = service.resolve(context.user, name, exchange.header(b"if-match"))
     context.set_timeout(options.timeout)
     body, numbered = Body(codec.name, await exchange.read_body()), _numbered_sources(exchange)
     measured = await service.profile(

@@ -18,11 +18,10 @@ from joulewire_service.messages.results import Port
 from joulewire_service.messages.tasks import OIP, OipReply
 from joulewire_service.server.http import openapi
 from joulewire_service.server.http.negotiation import qualities_of
-from joulewire_service.server.http.request_reader import exchange_of
+from joulewire_service.server.http.request_reader import Exchange, exchange_of
 from joulewire_service.server.http.responses import ChunksResponse
 from joulewire_service.server.http.routes import status
 from joulewire_service.server.requests import Body, ResolvedProgram, RunRequest
-from joulewire_service.server.service import Service
 from joulewire_service.server.stores.programs import StoredProgram
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
@@ -56,9 +55,10 @@ class _Model(NamedTuple):
     outputs: Sequence[Port] | None
 
 
-def versions_of(service: Service, name: str) -> list[_Model]:
+def versions_of(exchange: Exchange, name: str) -> list[_Model]:
     """In rising order."""
-    return [_model(name, stored) for stored in service.programs.versions(name)]
+    versions = exchange.service.programs.versions(exchange.context.user, name)
+    return [_model(name, stored) for stored in versions]
 
 
 def _model(name: str, stored: StoredProgram | None) -> _Model:
@@ -73,7 +73,7 @@ def _model(name: str, stored: StoredProgram | None) -> _Model:
 
 def model_of(request: Request) -> _Model:
     """The version that the path names, or else the highest."""
-    models = versions_of(exchange_of(request).service, request.path_params["name"])
+    models = versions_of(exchange_of(request), request.path_params["name"])
     wanted = request.path_params.get("version", models[-1].version)
     for model in models:
         if model.version == wanted:
@@ -102,11 +102,11 @@ def _ports(model: _Model, side: str) -> Iterator[_Port]:
 
 
 async def model_metadata(request: Request) -> dict[str, Any]:
-    return describe(exchange_of(request).service, model_of(request))
+    return describe(exchange_of(request), model_of(request))
 
 
-def describe(service: Service, model: _Model) -> dict[str, Any]:
-    versions = [each.version for each in versions_of(service, model.name)]
+def describe(exchange: Exchange, model: _Model) -> dict[str, Any]:
+    versions = [each.version for each in versions_of(exchange, model.name)]
     return {"name": model.name, "versions": versions, "platform": "joulewire"} | {
         f"{side}s": [
             {"name": name, "datatype": datatype, "shape": shape}
@@ -143,6 +143,7 @@ async def infer(request: Request) -> Response:
     """Tensors are JSON, or binary after the JSON. The reply's `parameters` hold the report."""
     exchange, model = exchange_of(request), model_of(request)
     service, context = exchange.service, exchange.context
+    context.program = model.name
     encoding, json_bytes = _framing(request)
     buffer = await exchange.read_body()
     if encoding or (json_bytes or len(buffer.data)) > _SMALL_JSON_BYTES:

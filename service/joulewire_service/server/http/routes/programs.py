@@ -13,8 +13,7 @@ from joulewire_protocol.options import RegisterOptions
 from joulewire_service.messages.config import BUILT_INS
 from joulewire_service.messages.results import Description
 from joulewire_service.server.http import openapi
-from joulewire_service.server.http.request_reader import exchange_of
-from joulewire_service.server.stores.programs import ProgramStore
+from joulewire_service.server.http.request_reader import Exchange, exchange_of
 
 router = APIRouter(prefix="/v1/programs")
 _CODECS = {codec.media_type: name for name, codec in BY_NAME.items() if codec.has_fields}
@@ -23,16 +22,17 @@ _CODECS |= dict.fromkeys(openapi.ONNX_MEDIA_TYPES, "onnx")
 
 @router.get("", summary="List the named programs")
 async def list_programs(request: Request) -> dict[str, Any]:
-    store = exchange_of(request).service.programs
+    exchange = exchange_of(request)
+    store = exchange.service.programs
     return {
-        "programs": [_describe(store, name) for name in store.names()],
+        "programs": [_describe(exchange, name) for name in store.names()],
         "damaged": [each._asdict() for each in store.damaged],
     }
 
 
 @router.get("/{name}", summary="Describe a program")
 async def get_program(request: Request, name: str) -> dict[str, Any]:
-    return _describe(exchange_of(request).service.programs, name)
+    return _describe(exchange_of(request), name)
 
 
 @router.put("/{name}", summary="Store a program", openapi_extra=openapi.PUT_PROGRAM)
@@ -50,7 +50,7 @@ async def put_program(
     options = RegisterOptions.parse({"timeout": timeout, "max_batch_size": max_batch_size})
     exchange.context.set_timeout(options.timeout)
     if not re.fullmatch(DIGEST_PATTERN, name):
-        service.programs.check_writable(name, if_match)
+        service.programs.check_writable(exchange.context.user, name, if_match)
     media_type = (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
     if media_type not in _CODECS:
         given = f"is {media_type!r:.100}" if media_type else "is missing"
@@ -66,11 +66,13 @@ async def put_program(
 @router.delete("/{name}", summary="Delete a program", status_code=204)
 async def delete_program(request: Request, name: str) -> None:
     exchange = exchange_of(request)
-    await exchange.service.programs.delete(name, exchange.header(b"if-match"))
+    await exchange.service.programs.delete(
+        exchange.context.user, name, exchange.header(b"if-match")
+    )
 
 
-def _describe(store: ProgramStore, name: str) -> dict[str, Any]:
-    program = store.get(name)
+def _describe(exchange: Exchange, name: str) -> dict[str, Any]:
+    program = exchange.service.programs.get(exchange.context.user, name)
     if program:
         return _document(name, program.description)
     summary, inputs, outputs = BUILT_INS[name]

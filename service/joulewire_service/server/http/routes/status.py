@@ -35,7 +35,7 @@ async def info(request: Request) -> dict[str, Any]:
                 "node": each.node,
                 "pid": each.pid,
                 "device": each.ready.device.name,
-                "busy": service.scheduler.is_busy(each),
+                "busy": service.scheduler.busy_since(each) is not None,
             }
             for each in workers
         ],
@@ -61,7 +61,10 @@ async def info(request: Request) -> dict[str, Any]:
 
 
 @router.get("/metrics", summary="Prometheus metrics", response_class=Response)
-async def get_metrics() -> Response:
+async def get_metrics(request: Request) -> Response:
+    exchange = exchange_of(request)
+    exchange.context.user.require_admin("read the metrics")
+    exchange.service.accounts.collect()
     telemetry.flush()
     return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 

@@ -45,10 +45,11 @@ async def put_tensors(request: Request) -> Response:
     return kept_reply(await once_per_key(exchange, "put", body, put), reply)
 
 
-@router.get("/tensors", summary="List the resident tensors")
+@router.get("/tensors", summary="List one's resident tensors")
 async def list_tensors(request: Request) -> Response:
     """Each one's id, dtype and shape, the longest unused first. This is not a use of them."""
-    listing = exchange_of(request).service.tensors.listing()
+    exchange = exchange_of(request)
+    listing = exchange.service.tensors.listing(exchange.context.user)
     return ChunksResponse(
         [to_json({"tensors": list(map(resident_entry, listing))})], _JSON.media_type
     )
@@ -62,7 +63,7 @@ async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
     """
     exchange = exchange_of(request)
     service = exchange.service
-    stored = service.tensors.get(id)
+    stored = service.tensors.get(exchange.context.user, id)
     if not data:
         return JSONResponse({"outputs": [resident_entry(stored.info)]})
     reply = reply_codec(exchange.header(b"accept"), _JSON)
@@ -79,7 +80,8 @@ async def get_tensor(request: Request, id: str, data: bool = True) -> Response:
 
 @router.delete("/tensors/{id}", summary="Delete a resident tensor", status_code=204)
 async def delete_tensor(request: Request, id: str) -> None:
-    exchange_of(request).service.tensors.delete(id)
+    exchange = exchange_of(request)
+    exchange.service.tensors.delete(exchange.context.user, id)
 
 
 @router.delete("/tensors", summary="Delete several resident tensors", status_code=204)
@@ -95,5 +97,7 @@ async def delete_tensors(request: Request, key: Annotated[tuple[str, ...], Query
             "or give a request's Idempotency-Key as ?key="
         )
     for each in key:
-        exchange.service.idempotency.revoke(each)
-    exchange.service.tensors.release(each.strip() for each in ids.split(","))
+        exchange.service.idempotency.revoke(exchange.context.user, each)
+    exchange.service.tensors.release(
+        exchange.context.user, (each.strip() for each in ids.split(","))
+    )
