@@ -32,7 +32,8 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -rfEs -n 2 --dist loadfile -m 'slow and not cuda'
 
 endurance: $(READY)
-	ENDURANCE=full $(BIN)/pytest -q -s -m slow tests/service/server/test_endurance.py
+	ENDURANCE=full $(BIN)/pytest -q -s -m slow tests/service/server/test_endurance.py \
+		tests/service/server/accounts
 
 test-gpu: $(CUDA)
 	$(BIN)/pytest -q -m gpu

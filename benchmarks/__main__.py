@@ -7,12 +7,12 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import card, compute, growth, loops, models, overload, torch_models, wire
+from benchmarks import accounts, card, compute, growth, loops, models, overload, torch_models, wire
 from benchmarks.measuring import Table
 from benchmarks.processes import ROOT
 
 BENCHMARKS = [
-    *(wire.latency, wire.throughput, wire.memory, overload.overload),
+    *(wire.latency, wire.throughput, wire.memory, overload.overload, accounts.accounts),
     *(compute.ten_kernels, compute.contraction, card.large_matmul),
     *(models.minilm, models.sentences, models.batching),
     *(torch_models.distilgpt2, torch_models.resnet18),

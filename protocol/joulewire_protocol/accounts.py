@@ -1,9 +1,10 @@
 """A server's users and what they have used, as the server and the SDK both see them."""
 
+import re
 from datetime import date
 from typing import Annotated, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from joulewire_protocol.errors import RequestError
 from joulewire_protocol.options import Options
@@ -14,22 +15,39 @@ IDLE = "(idle)"  # the key of the row for metered energy that no job was charged
 Grouping = Literal["user", "program", "device", "day"]
 
 
+def _no_truth_value(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+def _iso_day(value: object) -> object:
+    """Pydantic alone would take digits for a Unix time."""
+    if type(value) is date or (isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value)):
+        return value
+    raise ValueError("give a UTC day, such as 2027-01-31")
+
+
+_Number = BeforeValidator(_no_truth_value)
+_Day = Annotated[date, BeforeValidator(_iso_day)]
+
+
 class UserLimits(Options):
-    max_queued_jobs: Annotated[int, Field(gt=0)] | None = Field(
+    max_queued_jobs: Annotated[int, _Number, Field(gt=0)] | None = Field(
         default=None, description="Jobs that may wait for a worker."
     )
-    max_resident_bytes: ByteSize | None = Field(
+    max_resident_bytes: Annotated[ByteSize, _Number] | None = Field(
         default=None, description="Resident tensors, and submitted jobs' inputs and results."
     )
-    max_joules_per_day: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = Field(
+    max_joules_per_day: Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)] | None = Field(
         default=None, description="Energy in one UTC day, after which no job starts."
     )
 
 
 class UsageQuery(Options):
     by: Grouping = Field(default="user", description="What each row stands for.")
-    since: date | None = Field(default=None, description="The first UTC day that counts.")
-    until: date | None = Field(default=None, description="The last UTC day that counts.")
+    since: _Day | None = Field(default=None, description="The first UTC day that counts.")
+    until: _Day | None = Field(default=None, description="The last UTC day that counts.")
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
