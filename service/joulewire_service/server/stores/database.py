@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from joulewire_protocol.errors import StorageError
 
@@ -14,7 +14,7 @@ _Value = TypeVar("_Value")
 
 
 class Database:
-    """It is opened at its first use, and again after a failure, so a mended disk needs no restart.
+    """It is opened at the first use that can, so a mended disk or file needs no restart.
 
     With the journal `wal`, a commit does not wait for the disk. With `delete` it does, and the
     file can be read even when the disk is full.
@@ -25,7 +25,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, path.stem)
 
-    def read_at_start(self, query: str, *parameters: object) -> list[sqlite3.Row]:
+    def read_at_start(self, query: str, *parameters: object) -> list[Any]:
         """Blocks. A file that does not exist has no rows, and is not made."""
         if not self.path.exists():
             return []
@@ -47,20 +47,27 @@ class Database:
             with self._connection or self._connect() as connection:
                 return work(connection)
         except sqlite3.Error as error:
-            self._disconnect()
             remedy = "free some space there, and check that the server may write it"
             if type(error) is sqlite3.DatabaseError:
+                self._disconnect()
                 remedy = "restore it from a backup, or move it away to start afresh"
             raise StorageError(
                 f"cannot use {self.path.name} in the data directory: {error}; {remedy}"
             ) from error
 
     def _connect(self) -> sqlite3.Connection:
-        self._connection = connection = sqlite3.connect(self.path, check_same_thread=False)
-        connection.row_factory = sqlite3.Row
+        connection = sqlite3.connect(self.path, check_same_thread=False)
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
         (found,) = connection.execute("PRAGMA user_version").fetchone()
         if found > _FORMAT:
-            self._disconnect()
             raise StorageError(
                 f"{self.path.name} in the data directory has format {found}; "
                 "upgrade joulewire to read it"
@@ -72,7 +79,6 @@ class Database:
             )
         if self._journal == "wal":
             connection.execute("PRAGMA synchronous = NORMAL")
-        return connection
 
     def _disconnect(self) -> None:
         if self._connection:
