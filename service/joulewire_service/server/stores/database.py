@@ -77,6 +77,7 @@ class Database:
                 f"PRAGMA journal_mode = {self._journal}; BEGIN IMMEDIATE; {self._schema}; "
                 f"PRAGMA user_version = {_FORMAT}; COMMIT"
             )
+        connection.execute("PRAGMA temp_store = MEMORY")  # a query needs no room on the disk
         if self._journal == "wal":
             connection.execute("PRAGMA synchronous = NORMAL")
 

@@ -87,6 +87,7 @@ def test_a_full_disk_fails_no_job_and_sigkill_loses_no_account(tmp_path):
 
     with serving(tmp_path, fault="slow_jobs") as server, member(server, "ada") as ada:
         ada.http.put("/v1/programs/adas", json={"graph": SLEEP})
+        assert usage(ada.http)["ada"]["jobs"] == 0
         process = psutil.Process(server.process.pid)
         limits = process.rlimit(psutil.RLIMIT_FSIZE)
         process.rlimit(psutil.RLIMIT_FSIZE, (1, limits[1]))
