@@ -1,6 +1,6 @@
 """Every call of the SDK, written once as steps that do no I/O themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlencode
@@ -41,6 +41,7 @@ from joulewire_protocol.errors import (
     UnsupportedError,
     VerificationError,
 )
+from joulewire_protocol.graph.rewrites.sources import Sources
 from joulewire_protocol.options import (
     RELEASE_HEADER,
     JobOptions,
@@ -51,7 +52,7 @@ from joulewire_protocol.options import (
 )
 from joulewire_protocol.profiles import Profile
 from joulewire_protocol.reports import Report
-from joulewire_protocol.tensors import TensorType, as_tensor
+from joulewire_protocol.tensors import Dtype, TensorType, as_tensor
 from joulewire_protocol.totals import total_report
 from joulewire_tracer import Program
 from joulewire_tracer.core.failures import failed_check
@@ -82,7 +83,7 @@ class Calls:
         """Traces a function, which runs all but the last segment of its graph."""
         if isinstance(program, (Program, str)) or not callable(program):
             return invocation_of(program, arguments)
-        _check_options(options, out)
+        check_options(options, out)
         keeps = options.keep or out is not None
         call = SegmentedCall(partial(Calls.run, self), self.releaser, options, keeps_results=keeps)
         return (yield from call.traced(program, arguments))
@@ -97,13 +98,14 @@ class Calls:
         """`kept` receives the results that stay on the server, in place of the caller's scope."""
         with Keeping(self.releaser) as keeping:
             try:
-                _check_options(options, out)
+                check_options(options, out)
                 if invocation.earlier_reports and _only_moves(invocation.program):
                     options = options.model_copy(update={"executor": "reference"})  # no compiling
-                self._generalise(invocation)
-                info, reply = yield from self._submit("execute", invocation, options, out, keeping)
-                outputs, report = self._decode(reply, info)
-                report = _source_lines.restore_in_report(report, invocation.program)
+                self.generalise(invocation)
+                info, reply = yield from self.send("execute", invocation, options, out, keeping)
+                outputs, report = self.decode(reply, info.output_dtypes)
+                graph = _source_lines.graph_of(invocation.program)
+                report = _source_lines.restore_in_report(report, graph)
                 signature = invocation.signature(len(outputs))
                 verification = Result(None, report).report.verification if options.verify else None
                 failed = options.verify and not (verification and verification.passed)
@@ -124,7 +126,7 @@ class Calls:
                     self._hand_over(results, kept)
                     raise VerificationError(str(verification), found)
                 if _notes.needs_notes(report, invocation):
-                    report = yield from _notes.noted(report, invocation, self._accelerator_of)
+                    report = yield from _notes.noted(report, invocation, self.accelerator_of)
                 if out is not None:
                     destinations = Destinations(signature, out)
                     destinations.check([TensorType(each.dtype, each.shape) for each in outputs])
@@ -143,7 +145,7 @@ class Calls:
         else:
             kept += results
 
-    def _generalise(self, invocation: Invocation) -> None:
+    def generalise(self, invocation: Invocation) -> None:
         if isinstance(invocation, TracedInvocation) and self._codec_of(invocation).has_fields:
             program = invocation.traced_program
             if invocation.program is program and not self.cache.knows(program):
@@ -155,14 +157,14 @@ class Calls:
 
     def profile(self, invocation: Invocation, options: ProfileOptions) -> Steps[Profile]:
         invocation.abandon()  # a profile only measures
-        _, reply = yield from self._submit("profile", invocation, options)
+        _, reply = yield from self.send("profile", invocation, options)
         profile = Profile.model_validate_json(reply.body.tobytes())
         return _source_lines.restore_in_model(profile, _source_lines.graph_of(invocation.program))
 
     def changes_caller(self, invocation: Invocation, timeout_seconds: float | None) -> Steps[bool]:
         """Also uploads the program, so that the runs of a `map` do not each do that."""
         try:
-            self._generalise(invocation)
+            self.generalise(invocation)
             return invocation.changes_caller(
                 (yield from self.describe(invocation.program, timeout_seconds))
             )
@@ -189,7 +191,7 @@ class Calls:
         with Keeping(self.releaser) as keeping:
             headers = (("Content-Type", _BUNDLE.media_type), keeping.key_header())
             reply = yield from exchange(Request("POST", "/v1/tensors", headers, chunks))
-            (tensor,), _ = self._decode(reply, None)
+            (tensor,), _ = self.decode(reply, None)
             assert isinstance(tensor, ResidentTensor)
             add_to_scope(self.releaser, [tensor])
         return tensor
@@ -225,20 +227,21 @@ class Calls:
         info: dict[str, Any] = yield from exchange_json(Request("GET", "/v1/info"))
         return info
 
-    def _accelerator_of(self, node: str) -> Steps[str | None]:
+    def accelerator_of(self, node: str) -> Steps[str | None]:
         if node not in self._accelerators:
             devices = (yield from self.info())["devices"]
             names = (d["name"] for d in devices if d["node"] == node and d["kind"] != "cpu")
             self._accelerators[node] = next(names, None)
         return self._accelerators[node]
 
-    def _submit(
+    def send(
         self,
         route: str,
         invocation: Invocation,
         options: JobOptions,
         out: Any = None,
         keeping: Keeping | None = None,
+        amend: Callable[[Request, ProgramInfo], Request] | None = None,
     ) -> Steps[tuple[ProgramInfo, Reply]]:
         """Send a job, and send it again if what was cached of its program turns out to be stale."""
         program = invocation.program
@@ -271,20 +274,18 @@ class Calls:
                         _encode(codec, inputs),
                         deadline.remaining_seconds(),
                     )
-                    return info, (yield from exchange(request))
+                    return info, (yield from exchange(amend(request, info) if amend else request))
                 except (ProgramNotFoundError, InputError, BadGatewayError) as error:
                     if attempts >= _ATTEMPTS or not _may_be_stale(program, error, cached=cached):
                         raise
                     self.cache.forget(program)
         except JoulewireError as error:
-            if isinstance(error, DeadlineError):
-                deadline.restate(error)
-            _source_lines.restore_in_error(error, graph)
-            if type(error) is ComputationError:  # handlers of NumPy's own error catch it too
-                error.__class__ = type(failed_check(str(error)))
+            restate(error, deadline, graph)
             raise
 
-    def _decode(self, reply: Reply, info: ProgramInfo | None) -> tuple[list[Any], Report | bytes]:
+    def decode(
+        self, reply: Reply, dtypes: Sequence[Dtype] | None
+    ) -> tuple[list[Any], Report | bytes]:
         codec = BY_MEDIA_TYPE.get(reply.headers.get("content-type", "").partition(";")[0])
         if codec is None:
             raise foreign_reply(reply)
@@ -297,11 +298,20 @@ class Calls:
             ResidentTensor(each, self._drive) if type(each) is Resident else each
             for each in tensors
         ]
-        if codec.name == "ref" and info and info.output_dtypes:
-            pairs = zip(outputs, info.output_dtypes, strict=True)
+        if codec.name == "ref" and dtypes:
+            pairs = zip(outputs, dtypes, strict=True)
             outputs = [narrow(array, dtype, "an output") for array, dtype in pairs]
         report = report or reply.headers[REPORT_HEADER.lower()].encode()
         return outputs, report if isinstance(report, bytes) else Report.model_validate(report)
+
+
+def restate(error: JoulewireError, deadline: Deadline, graph: Sources | None) -> None:
+    """Puts the server's error in the caller's terms: their timeout, lines and exception class."""
+    if isinstance(error, DeadlineError):
+        deadline.restate(error)
+    _source_lines.restore_in_error(error, graph)
+    if type(error) is ComputationError:  # handlers of NumPy's own error catch it too
+        error.__class__ = type(failed_check(str(error)))
 
 
 def _encode(codec: Codec, inputs: Sequence[Any]) -> Chunks:
@@ -314,7 +324,7 @@ def _only_moves(program: Program | str) -> bool:
     return graph is not None and all(node.op in _MOVING for node in graph.nodes)
 
 
-def _check_options(options: RunOptions, out: Any) -> None:
+def check_options(options: RunOptions, out: Any) -> None:
     if options.keep and out is not None:
         raise RequestError("keep=True leaves the results on the server, so out= has no use")
     if not options.verify and (options.rtol, options.atol, options.max_mismatches) != _EXACT:

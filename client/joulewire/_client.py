@@ -3,14 +3,18 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
+from joulewire import _accounts
+from joulewire._accounts import Day
 from joulewire._calls import Calls, run_options
 from joulewire._invocations import invocation_of
+from joulewire._jobs import Job, Jobs
 from joulewire._mapping import AsyncResults, Batch, Results
 from joulewire._program_cache import Runnable
 from joulewire._releasing import Releaser
 from joulewire._resident import ResidentTensor
 from joulewire._results import Result
 from joulewire._scopes import AsyncScope, Scope
+from joulewire_protocol.accounts import Grouping, UsageRow
 from joulewire_protocol.options import ExecutorChoice, Precision, ProfileOptions
 from joulewire_protocol.profiles import Profile
 from joulewire_tracer import Program
@@ -50,6 +54,7 @@ class Client(_Unpicklable):
         self._drive = self._transport.drive
         self._releaser = Releaser(self._drive, blocking=True)
         self._calls = Calls(codec, self._drive, self._releaser)
+        self._jobs = Jobs(self._calls, self._drive)
 
     def run(
         self,
@@ -100,6 +105,53 @@ class Client(_Unpicklable):
         """
         batch = Batch(self._calls, program, inputs, in_flight, progress, run_options(**options))
         return Results(batch, self._transport)
+
+    def submit(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        executor: ExecutorChoice = "auto",
+        precision: Precision = "native",
+        verify: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_mismatches: int = 0,
+        timeout: float | None = None,
+        keep: bool = False,
+    ) -> Job:
+        """Start a run that outlives this process. Any client finds it again by the job's `.id`.
+
+        The options are `run`'s. A function must not write its arguments or other arrays, and its
+        graph must not break.
+        """
+        options = run_options(
+            executor=executor,
+            precision=precision,
+            verify=verify,
+            rtol=rtol,
+            atol=atol,
+            max_mismatches=max_mismatches,
+            timeout=timeout,
+            keep=keep,
+        )
+        return self._drive(self._jobs.submit(program, inputs, options))
+
+    def job(self, id: str) -> Job:
+        """The job with this id, whichever process submitted it."""
+        return self._drive(self._jobs.find(id))
+
+    def jobs(self) -> list[Job]:
+        """Your jobs, oldest first, with the ordinary calls that are under way."""
+        return self._drive(self._jobs.find_all())
+
+    def usage(
+        self, *, by: Grouping = "user", since: Day = None, until: Day = None
+    ) -> list[UsageRow]:
+        """Jobs and joules by `user`, `program`, `device` or `day`.
+
+        `since` and `until` are UTC days, as a `date` or ISO text. Both are included.
+        """
+        return self._drive(_accounts.usage(_accounts.usage_query(by, since, until)))
 
     def profile(
         self,
@@ -176,6 +228,7 @@ class AsyncClient(_Unpicklable):
         self._drive = self._transport.drive
         self._releaser = Releaser(self._transport.blocking.drive, blocking=False)
         self._calls = Calls(codec, self._drive, self._releaser)
+        self._jobs = Jobs(self._calls, self._drive)
 
     async def run(
         self,
@@ -214,6 +267,42 @@ class AsyncClient(_Unpicklable):
     ) -> AsyncResults:
         batch = Batch(self._calls, program, inputs, in_flight, progress, run_options(**options))
         return AsyncResults(batch, self._transport)
+
+    async def submit(
+        self,
+        program: Runnable,
+        *inputs: Any,
+        executor: ExecutorChoice = "auto",
+        precision: Precision = "native",
+        verify: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_mismatches: int = 0,
+        timeout: float | None = None,
+        keep: bool = False,
+    ) -> Job:
+        options = run_options(
+            executor=executor,
+            precision=precision,
+            verify=verify,
+            rtol=rtol,
+            atol=atol,
+            max_mismatches=max_mismatches,
+            timeout=timeout,
+            keep=keep,
+        )
+        return await self._drive(self._jobs.submit(program, inputs, options))
+
+    async def job(self, id: str) -> Job:
+        return await self._drive(self._jobs.find(id))
+
+    async def jobs(self) -> list[Job]:
+        return await self._drive(self._jobs.find_all())
+
+    async def usage(
+        self, *, by: Grouping = "user", since: Day = None, until: Day = None
+    ) -> list[UsageRow]:
+        return await self._drive(_accounts.usage(_accounts.usage_query(by, since, until)))
 
     async def profile(
         self,

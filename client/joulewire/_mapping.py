@@ -18,9 +18,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from joulewire._calls import Calls
+from joulewire._http.exchange import waiting_for_room
 from joulewire._http.messages import Steps
 from joulewire._http.waiting import CancelToken
 from joulewire._in_flight import RunsInFlight
+from joulewire._invocations import Invocation
 from joulewire._program_cache import Runnable
 from joulewire._resident import ResidentTensor
 from joulewire._results import Result
@@ -77,7 +79,7 @@ class Batch:
                 items = iter(self._inputs)
                 room: int | None = 0
                 while room is not None:
-                    room = transport.drive(self._start_next(items, window, runs))
+                    room = transport.drive(waiting_for_room(self._start_next(items, window, runs)))
                     while len(runs) > (room or 0):
                         yield self._count(runs.take_oldest(), advance)
                         runs.check_process()
@@ -101,7 +103,9 @@ class Batch:
                 items = iter(self._inputs)
                 room: int | None = 0
                 while room is not None:
-                    room = await transport.drive(self._start_next(items, window, runs))
+                    room = await transport.drive(
+                        waiting_for_room(self._start_next(items, window, runs))
+                    )
                     while len(runs) > (room or 0):
                         await _until_done(runs.oldest())
                         yield self._count(runs.take_oldest(), advance)
@@ -137,8 +141,11 @@ class Batch:
             runs.start(partial(_failing, error))  # so that it is raised in its turn
             return None
         self._may_store |= alone or invocation.is_segment
-        runs.start(partial(self._calls.run, invocation, self._options, None), alone=alone)
+        runs.start(partial(self._run, invocation), alone=alone)
         return 0 if alone else window - 1
+
+    def _run(self, invocation: Invocation, kept: list[ResidentTensor]) -> Steps[Result]:
+        return waiting_for_room(self._calls.run(invocation, self._options, None, kept))
 
     def _count(self, result: Result, advance: Callable[[], None]) -> Result:
         energy = result.report.energy

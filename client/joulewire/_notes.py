@@ -1,9 +1,9 @@
 """What the SDK tells the caller about a run that worked, but not as the caller would think."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from joulewire._http.messages import Steps
-from joulewire._invocations import Invocation
 from joulewire_protocol.reports import Report
 from joulewire_protocol.units import format_seconds
 from joulewire_protocol.warnings import warn
@@ -13,9 +13,19 @@ _FEW_SEGMENTS = 20
 _WORTH_A_BREAK_SECONDS = 0.002
 
 
-def needs_notes(report: Report | bytes, invocation: Invocation) -> bool:
+class Tracing(Protocol):
+    """What the client knows of a call: its `Invocation`, or a submitted job's `Memo`."""
+
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    @property
+    def client_seconds(self) -> float: ...
+
+
+def needs_notes(report: Report | bytes, tracing: Tracing) -> bool:
     """False for nearly all runs, whose reports are then left unparsed."""
-    if invocation.notes or invocation.client_seconds >= MUCH_CLIENT_SECONDS:
+    if tracing.notes or tracing.client_seconds >= MUCH_CLIENT_SECONDS:
         return True
     if isinstance(report, bytes):
         return b'"failed"' in report or b'"fallback":"' in report
@@ -24,12 +34,12 @@ def needs_notes(report: Report | bytes, invocation: Invocation) -> bool:
 
 def noted(
     report: Report | bytes,
-    invocation: Invocation,
+    tracing: Tracing,
     accelerator_of: Callable[[str], Steps[str | None]],
 ) -> Steps[Report]:
     """Warns, and gives the report with its notes."""
     report = Report.model_validate_json(report) if isinstance(report, bytes) else report
-    notes, client_seconds = [*invocation.notes, *report.notes], invocation.client_seconds
+    notes, client_seconds = [*tracing.notes, *report.notes], tracing.client_seconds
     if report.segments > max(_FEW_SEGMENTS, report.timing.run_seconds / _WORTH_A_BREAK_SECONDS):
         warn(
             "many_segments",

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from joulewire_protocol.graph import Graph
-from joulewire_protocol.graph.rewrites.sources import number_sources, restore_sources
+from joulewire_protocol.graph.rewrites.sources import Sources, number_sources, restore_sources
 from joulewire_protocol.reports import Report
 from joulewire_tracer.program.frozen import Program, TracedProgram
 
@@ -29,27 +29,27 @@ def with_markers(program: Program) -> Program:
     return TracedProgram(number_sources(program.graph), program.constants, program.signature)
 
 
-def restore_in_error(error: Exception, graph: Graph | None) -> None:
+def restore_in_error(error: Exception, graph: Sources | None) -> None:
     if graph is not None:
         error.args = (restore_sources(str(error), graph),)
 
 
-def restore_in_report(report: Report | bytes, program: Program | str) -> Report | bytes:
+def restore_in_report(report: Report | bytes, graph: Sources | None) -> Report | bytes:
     """Most reports quote no line, and those are left unparsed."""
     if isinstance(report, bytes):
         if _MARKER_START.encode() not in report:
             return report
         report = Report.model_validate_json(report)
-    return restore_in_model(report, graph_of(program))
+    return restore_in_model(report, graph)
 
 
-def restore_in_model(model: _Model, graph: Graph | None) -> _Model:
+def restore_in_model(model: _Model, graph: Sources | None) -> _Model:
     if graph is None:
         return model
     return model.model_copy(update={name: _restore(value, graph) for name, value in model})
 
 
-def _restore(value: Any, graph: Graph) -> Any:
+def _restore(value: Any, graph: Sources) -> Any:
     if type(value) is str and _MARKER_START in value:
         return restore_sources(value, graph) or None  # the `source` of a node that has none
     if type(value) is tuple:

@@ -15,10 +15,11 @@ import typer
 import joulewire
 import joulewire_protocol
 import joulewire_tracer
-from joulewire._cli import demo, files, programs
+from joulewire._cli import demo, files, programs, teams
 from joulewire._cli.display import one_line
 from joulewire._local import SERVER_COMMAND
 from joulewire_protocol.errors import JoulewireError
+from joulewire_protocol.text import escape_unprintable
 
 app = typer.Typer(
     add_completion=False,
@@ -57,6 +58,9 @@ for _command in (programs.run, programs.profile, programs.register):
     app.command(context_settings=_PASS_THROUGH)(_command)
 for _file_command in (files.compare, files.convert, files.inspect):
     app.command()(_file_command)
+app.add_typer(teams.users, name="users")
+app.command()(teams.jobs)
+app.command()(teams.usage)
 
 
 def main() -> None:
@@ -64,7 +68,8 @@ def main() -> None:
     try:
         app(prog_name="joulewire")
     except JoulewireError as error:
-        typer.echo(f"error: {error}", err=True)
+        lines = map(escape_unprintable, f"error: {error}".split("\n"))
+        typer.echo("\n".join(lines), err=True)
         sys.exit(2)
     except Exception as error:
         _print_users_traceback(error)

@@ -3,7 +3,7 @@
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -57,6 +57,13 @@ def as_text(name: str) -> str:
 
 def one_line(text: str) -> str:
     return escape_unprintable(re.sub(r"\s*\n\s*", " ", text))
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [[one_line(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        typer.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
 
 
 def _described(name: str, tensor: Any) -> dict[str, Any]:

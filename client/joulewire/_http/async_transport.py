@@ -9,7 +9,7 @@ from joulewire._http.endpoint import Endpoint
 from joulewire._http.messages import Reply, Request, Steps, Value
 from joulewire._http.transport import Transport
 from joulewire._http.waiting import CancelToken
-from joulewire_protocol.errors import RequestError
+from joulewire_protocol.errors import ConnectError, RequestError
 
 
 class AsyncTransport:
@@ -44,7 +44,7 @@ class AsyncTransport:
         self._threads().shutdown(wait=False)
         self.blocking.close()
 
-    async def _send(self, request: Request) -> Reply:
+    async def _send(self, request: Request) -> Reply | ConnectError:
         self.check_open()
         cancel = CancelToken(self.closing)
         try:

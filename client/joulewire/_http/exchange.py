@@ -4,13 +4,13 @@ import json
 import random
 import re
 import time
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, cast
 
 from joulewire._http.errors import BadGatewayError, error_of_reply, foreign_reply
-from joulewire._http.messages import Reply, Request, Steps
+from joulewire._http.messages import Reply, Request, Steps, Value
 from joulewire_protocol.codecs.message import over_limit
-from joulewire_protocol.errors import BusyError, DeadlineError
+from joulewire_protocol.errors import BusyError, DeadlineError, QuotaError
 
 _BUSY_PATIENCE_SECONDS = 60.0
 _LONGEST_PAUSE_SECONDS = 8.0
@@ -78,6 +78,29 @@ def exchange_json(request: Request) -> Steps[Any]:
         return json.loads(reply.body.tobytes())
     except ValueError:
         raise foreign_reply(reply) from None
+
+
+def waiting_for_room(steps: Steps[Value]) -> Steps[Value]:
+    """The same steps, but a request over the user's `max_queued_jobs` waits, within its timeout."""
+    reply = None
+    with closing(steps):
+        while True:
+            try:
+                step = steps.send(reply)
+            except StopIteration as stop:
+                return cast(Value, stop.value)
+            reply, pause_seconds = (yield step), 0.02
+            while isinstance(step, Request) and _is_queue_full(reply):
+                if step.timeout_seconds is not None:
+                    if (left_seconds := round(step.timeout_seconds - pause_seconds, 3)) <= 0:
+                        break
+                    step = step._replace(timeout_seconds=left_seconds)
+                yield pause_seconds
+                reply, pause_seconds = (yield step), min(2 * pause_seconds, 2.0)
+
+
+def _is_queue_full(reply: Reply) -> bool:
+    return reply.status == QuotaError.status and "max_queued_jobs" in str(error_of_reply(reply))
 
 
 def _raise_hidden_refusal(request: Request) -> Steps[None]:

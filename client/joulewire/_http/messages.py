@@ -14,6 +14,7 @@ class Request(NamedTuple):
     headers: Headers = ()
     chunks: Sequence[bytes | memoryview] = ()
     timeout_seconds: float | None = None
+    returns_failure: bool = False  # if there is no reply, the steps are sent the `ConnectError`
 
     def target(self) -> str:
         """The path and the whole query. The server queues no GET, so that takes no timeout."""

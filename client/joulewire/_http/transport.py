@@ -13,6 +13,7 @@ from joulewire._http.errors import network_error
 from joulewire._http.messages import Reply, Request, Steps, Value
 from joulewire._http.waiting import CancelToken, Waiter
 from joulewire_protocol.buffers import PrivatePool
+from joulewire_protocol.errors import ConnectError
 
 _MAX_IDLE_CONNECTIONS = 64
 _MAX_IDLE_BUFFER_BYTES = 2**30
@@ -20,7 +21,9 @@ _NEVER_CANCELLED = CancelToken()
 _HEALTH_CHECK = Request("GET", "/health/live")
 
 
-def run_steps(steps: Steps[Value], perform: Callable[[Request | float], Reply | None]) -> Value:
+def run_steps(
+    steps: Steps[Value], perform: Callable[[Request | float], Reply | ConnectError | None]
+) -> Value:
     reply = None
     try:
         while True:
@@ -40,7 +43,7 @@ class Transport:
         self._idle: list[Connection] = []  # no lock, since a fork could copy it while it is held
 
     def drive(self, steps: Steps[Value], cancel: CancelToken = _NEVER_CANCELLED) -> Value:
-        def perform(step: Request | float) -> Reply | None:
+        def perform(step: Request | float) -> Reply | ConnectError | None:
             if isinstance(step, Request):
                 return self.send(step, cancel)
             cancel.sleep(step)
@@ -48,7 +51,7 @@ class Transport:
 
         return run_steps(steps, perform)
 
-    def send(self, request: Request, cancel: CancelToken) -> Reply:
+    def send(self, request: Request, cancel: CancelToken) -> Reply | ConnectError:
         """If the connection breaks, as an idle one may have, the request is sent once more.
 
         That is safe: jobs are pure, and a request that makes tensors has an `Idempotency-Key`.
@@ -62,7 +65,10 @@ class Transport:
         except (OSError, ValueError) as error:
             proxy = self._endpoint.proxy
             server, via = str(self._endpoint.base), str(proxy.url) if proxy else None
-            raise network_error(error, server, via) from error
+            failure = network_error(error, server, via)
+            if request.returns_failure:
+                return failure
+            raise failure from error
 
     def close(self) -> None:
         while connection := self._take_idle():

@@ -5,9 +5,9 @@ with markers, and each client replaces those in what it receives by its own line
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from joulewire_protocol.graph.blocks import Block, blocks_of
 from joulewire_protocol.graph.graph import Graph
@@ -16,6 +16,7 @@ from joulewire_protocol.text import escape_unprintable
 # A marker, with the words around it where a message has the usual ones.
 _MARKER = re.compile(r", from <node ([0-9]{1,9})>| \(at <node ([0-9]{1,9})>\)|<node ([0-9]{1,9})>")
 _AnyBlock = TypeVar("_AnyBlock", bound=Block)
+Sources: TypeAlias = Graph | Sequence[str | None]  # a graph, or what `sources_of` gives for it
 
 
 def number_sources(graph: Graph) -> Graph:
@@ -23,7 +24,11 @@ def number_sources(graph: Graph) -> Graph:
     return _numbered(graph, count())
 
 
-def restore_sources(text: str, graph: Graph) -> str:
+def sources_of(graph: Graph) -> list[str | None]:
+    return [node.source for node, _ in graph.walk()]
+
+
+def restore_sources(text: str, graph: Sources) -> str:
     """`text` with each marker replaced by that node's source, its control characters escaped.
 
     If the node has no source, the marker is removed with the words that introduce it, and a text
@@ -31,7 +36,7 @@ def restore_sources(text: str, graph: Graph) -> str:
     """
     if "<node " not in text:
         return text
-    sources = [node.source for node, _ in graph.walk()]
+    sources = sources_of(graph) if isinstance(graph, Graph) else graph
 
     def restore(match: re.Match[str]) -> str:
         digits = match[1] or match[2] or match[3]
