@@ -25,6 +25,8 @@ Run = Callable[[SegmentInvocation, RunOptions, None, list[ResidentTensor]], Step
 class SegmentedCall:
     """Holds what the segments of one call have left on the server, until `release`."""
 
+    undoes_all = False
+
     def __init__(
         self, run: Run, releaser: Releaser, options: RunOptions, *, keeps_results: bool
     ) -> None:

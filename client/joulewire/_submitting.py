@@ -22,7 +22,7 @@ from joulewire_tracer.program.structure import Branch
 class _NoBreaks:
     """Stands in for the server, so that a function is traced just as `run` would trace it."""
 
-    keeps_results = True
+    keeps_results = undoes_all = True
 
     def __init__(self, options: RunOptions) -> None:
         self.interprets = options.verify or options.executor == "reference"
@@ -49,7 +49,7 @@ def submittable(program: Runnable, arguments: tuple[Any, ...], options: RunOptio
                 "process has; return new arrays (`.copy()` a view), or use client.run"
             )
     except BaseException:
-        call.abandon()
+        call.undo()
         raise
     return FunctionInvocation(call)
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import collections
+import copy
 import dataclasses
 import datetime
 import json
-import pickle
 import re
 import signal
 import subprocess
@@ -140,7 +140,7 @@ def test_a_job_from_start_to_end(client):
     )
     assert [each.id for each in client.jobs()] == [job.id]
     with pytest.raises(TypeError, match=r"client\.job\(id\)"):
-        pickle.dumps(job)
+        copy.deepcopy(job)
     job.cancel()
     assert job.status() == "cancelled"
     with pytest.raises(jw.JoulewireError) as raised:
@@ -222,6 +222,12 @@ def writes_argument(x, state):
     x += 1
 
 
+def writes_argument_and_plain_state(x, state):
+    state.array[0] = 5
+    state.total += 1
+    x += 1
+
+
 def writes_attribute(x, state):
     state.total = x.sum()
 
@@ -236,9 +242,9 @@ def appends(x, state):
 
 def breaks(x, state):
     state.array[0] = 5
-    state.total = x.sum()
+    state.history.append(1)
     try:
-        return np.unique(x)
+        return f"{x.sum():.1f}"
     except Exception:
         return x
 
@@ -247,6 +253,7 @@ def breaks(x, state):
     ("function", "words"),
     [
         (writes_argument, "writes into an argument"),
+        (writes_argument_and_plain_state, "writes into an argument"),
         (writes_attribute, "stores into an attribute"),
         (writes_array, "stores into an attribute"),
         (appends, "stores into an attribute"),
@@ -369,9 +376,9 @@ def test_a_map_waits_for_room_in_its_users_queue(server):
 
 
 def test_a_map_does_not_wait_for_a_quota_of_joules(server):
-    with new_user(server, max_joules_per_day=0) as (_, client):
-        with pytest.raises(jw.LimitError, match="max_joules_per_day"):
-            list(client.map(np.negative, [X, X], **NOW))
+    refused = pytest.raises(jw.LimitError, match="max_joules_per_day")
+    with new_user(server, max_joules_per_day=0) as (_, client), refused:
+        list(client.map(np.negative, [X, X], **NOW))
 
 
 def test_usage_covers_the_reports_which_name_their_user(server):

@@ -30,7 +30,7 @@ def run_traced(function, *arguments, executor="reference"):
 class InProcessServer:
     """Runs the segments of a call whose graph breaks."""
 
-    keeps_results = interprets = False
+    keeps_results = interprets = undoes_all = False
 
     def __init__(self, executor="reference"):
         self.executor, self.graphs = executor, []

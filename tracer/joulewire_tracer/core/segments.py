@@ -25,6 +25,7 @@ class Segment(NamedTuple):
 class Server(Protocol):
     keeps_results: bool  # whether the call's results must all be outputs of its last segment
     interprets: bool  # whether the reference will run the graph, which is slow at tiny steps
+    undoes_all: bool  # whether a trace that fails is taken back as by `TracedCall.undo`
 
     def run(self, segment: Segment, returned: int) -> Sequence[Any]:
         """Gives the first `returned` outputs as arrays. The others stay while they are held."""

@@ -95,6 +95,12 @@ class TracedCall:
         if self.stores:
             self._state.roll_back()
 
+    def undo(self) -> None:
+        """`abandon`, which also takes back the stores that did not have to wait for a reply."""
+        if not self.stores:
+            self._state.withdraw()
+        self._state.roll_back()
+
 
 def _parameter_names(function: Any, count: int) -> Iterator[str]:
     names: tuple[str, ...] = ()
@@ -284,7 +290,7 @@ def _record(
             written=tuple(written),
         )
     except BaseException:
-        if not state.is_empty:
+        if not state.is_empty or (session.segments and session.segments.server.undoes_all):
             state.withdraw()
             state.roll_back()
         raise
