@@ -1,6 +1,5 @@
 """The steps that read a server's accounts, and that manage its users."""
 
-import re
 from contextlib import suppress
 from datetime import date, datetime
 from typing import TypeAlias
@@ -10,7 +9,7 @@ from joulewire._http.exchange import exchange, exchange_json
 from joulewire._http.messages import Headers, Request, Steps
 from joulewire_protocol.accounts import UsageQuery, UsageRow, UserLimits
 from joulewire_protocol.errors import RequestError
-from joulewire_protocol.options import NAME_PATTERN
+from joulewire_protocol.options import check_name
 
 Day: TypeAlias = date | str | None
 
@@ -70,9 +69,4 @@ def _usage_route(query: UsageQuery) -> str:
 
 
 def _user_route(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise RequestError(
-            f"{name!r:.150} is not a user name: use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit"
-        )
-    return f"/v1/users/{name}"
+    return f"/v1/users/{check_name(name, 'user')}"

@@ -74,13 +74,6 @@ def client(server):
         yield connected
 
 
-@pytest.fixture
-def running(client):
-    job = client.submit(endless, np.array(1.0), **NOW)
-    yield job
-    job.cancel()
-
-
 def submit_over_http(server, client, query, body, memo=b""):
     headers = {"authorization": f"Bearer {client.token}", "content-type": "application/json"}
     headers |= {MEMO_HEADER: str(len(memo))} if memo else {}
@@ -166,12 +159,11 @@ def test_resident_tensors_go_in_and_come_out(client):
 
 
 def test_a_failed_verification_raises_with_the_result(client):
-    x = np.linspace(1, 2, 50)
-    options = {"precision": "float16", "verify": True, "rtol": 1e-9, "atol": 0}
-    job = client.submit(lambda x: {"y": np.exp(x)}, x, **options)
+    x = np.random.default_rng(0).random((32, 32), np.float32)
+    job = client.submit(lambda x: {"y": x @ x}, x, precision="bfloat16", verify=True, rtol=1e-6)
     with pytest.raises(jw.VerificationError, match=r"test_jobs\.py:\d+") as raised:
         client.job(job.id).result()
-    np.testing.assert_allclose(raised.value.result.value["y"], np.exp(x), rtol=1e-2)
+    np.testing.assert_allclose(raised.value.result.value["y"], x @ x, rtol=0.05)
     assert client.submit(np.negative, x, verify=True).result().report.verification.passed
 
 
@@ -285,8 +277,9 @@ def test_a_program_or_a_name_that_writes_is_refused(client):
     assert not client.jobs()
 
 
-def test_bad_arguments_are_refused(client, running):
-    for bad in (None, "", "..", running):
+def test_bad_arguments_are_refused(client):
+    job = client.submit("identity", X, **NOW)
+    for bad in (None, "", "..", job):
         with pytest.raises(jw.RequestError, match="not a job's id"):
             client.job(bad)
     with pytest.raises(jw.JoulewireError) as raised:
@@ -294,29 +287,38 @@ def test_bad_arguments_are_refused(client, running):
     assert raised.value.code == "job_not_found"
     for bad in (-1, "1", float("nan")):
         with pytest.raises(jw.RequestError, match="give seconds"):
-            running.result(bad)
+            job.result(bad)
     with pytest.raises(jw.RequestError, match="only with verify=True"):
         client.submit(np.negative, X, rtol=0.1)
 
 
-def test_a_wait_that_ends_early_leaves_the_job_going(client, running):
-    with pytest.raises(jw.DeadlineError, match=f"wait of 0.05 s, the job {running.id} .* goes on"):
-        running.result(timeout=0.05)
+@pytest.mark.slow
+def test_only_cancelling_stops_a_job_or_an_ordinary_call(server, client):
+    program = jw.trace(endless, np.array(1.0))
+    job = client.submit(program, np.array(1.0), **NOW)
+    with pytest.raises(jw.DeadlineError, match=f"wait of 0.05 s, the job {job.id} .* goes on"):
+        job.result(timeout=0.05)
     ctrl_c = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
-        ctrl_c.start(), running.result()
-    assert running.status() in ("queued", "running")
-
-
-def test_an_ordinary_call_is_listed_and_can_be_cancelled(client):
-    program = jw.trace(endless, np.array(1.0))
+        ctrl_c.start(), job.result()
+    wait_until(lambda: job.status() == "running")
     with ThreadPoolExecutor() as pool:
         call = pool.submit(client.run, program, np.array(1.0), timeout=100, **NOW)
-        (job,) = wait_until(lambda: [each for each in client.jobs() if each._info.kind == "run"])
+        (ordinary,) = wait_until(lambda: client.jobs()[1:])
         with pytest.raises(jw.RequestError):
-            job.result()
+            ordinary.result()
+        ordinary.cancel()
         job.cancel()
-        assert call.exception().code == "job_cancelled"
+        assert (call.exception().code, job.status()) == ("job_cancelled", "cancelled")
+    server.wait_for(workers=2, busy=0)
+
+
+@pytest.mark.slow
+def test_a_jobs_own_timeout_fails_it(client):
+    job = client.submit(endless, np.array(1.0), timeout=2, **NOW)
+    with pytest.raises(jw.DeadlineError, match="deadline of 2 s"):
+        job.result()
+    assert job.status() == "failed"
 
 
 def test_a_lost_reply_makes_no_second_job_and_a_wait_outlasts_failures(client, relay, monkeypatch):

@@ -12,7 +12,6 @@ import pytest
 
 import joulewire as jw
 from joulewire._cli import main
-from tests.support.servers import endless
 
 
 @pytest.fixture
@@ -108,10 +107,10 @@ def test_mistakes_are_named(command, line, words):
 def test_jobs_are_listed_and_cancelled(command, user):
     name, client = user
     assert "client.submit" in command("jobs", 0, client.token).err
-    job = client.submit(endless, np.array(1.0), executor="reference")
+    job = client.submit(np.negative, np.array(1.0), executor="reference")
+    job.result()
     owner, program, kind, _, status = cells(command("jobs").out, job.id)
-    assert (owner, program[:7], kind) == (name, "sha256:", "submitted")
-    assert status in ("queued", "running")
+    assert (owner, program[:7], kind, status) == (name, "sha256:", "submitted", "done")
     assert command(f"jobs --cancel {job.id}", 0, client.token).out == f"{job.id} cancelled\n"
     assert job.status() == "cancelled"
     failed = client.submit(lambda x, i: x[i], np.ones(2), np.array(2), executor="reference")
