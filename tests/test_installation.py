@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ def install(folder, requirement):
 def test_the_wheel_runs_the_examples_of_the_readme_and_the_sdk_page(tmp_path):
     subprocess.run([UV, "build", "-q", "--out-dir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
+    assert "joulewire_service/server/http/ui/index.html" in zipfile.ZipFile(wheel).namelist()
     run = install(tmp_path, f"{wheel}[server]")
     for page, printed in [("README.md", "verification passed"), ("docs/sdk.md", "(64, 512)")]:
         script = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))

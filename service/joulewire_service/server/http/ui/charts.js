@@ -68,8 +68,9 @@ const wattsOf = ({ metered_watts, modelled_watts }) =>
   metered_watts === null && modelled_watts === null ? null : (metered_watts ?? 0) + (modelled_watts ?? 0);
 
 export function powerFigures(power, isCurrent) {
-  const known = power.filter((step) => wattsOf(step) !== null);
   const has = (field) => power.some((step) => step[field] !== null);
+  const fields = ["metered_watts", "modelled_watts"].filter(has);
+  const known = power.filter((step) => fields.length && fields.every((field) => step[field] !== null));
   const now = (field) => quantity((isCurrent && power.length ? power.at(-1) : {})[field] ?? null, "W");
   const method = has("modelled_watts") ? "modelled" : "measured";
   const watts = known.map(wattsOf);
@@ -77,7 +78,7 @@ export function powerFigures(power, isCurrent) {
     has("metered_watts") && tile("Now", figure(now("metered_watts")), "measured"),
     has("modelled_watts") &&
       tile(has("metered_watts") ? "Without a meter" : "Now", figure(now("modelled_watts"), "modelled"), "modelled, jobs only"),
-    !known.length && tile("Now", figure("unknown")),
+    !fields.length && tile("Now", figure("unknown")),
     known.length > 0 && [
       tile("Mean", figure(quantity(sum(watts) / watts.length, "W"), method)),
       tile("Peak", figure(quantity(Math.max(...watts), "W"), method)),
