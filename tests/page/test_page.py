@@ -80,7 +80,8 @@ def alter(page, path, change):
     """For what this machine's server cannot be made to say."""
 
     def answer(route):
-        route.fulfill(json=change(route.fetch().json()))
+        reply = route.fetch()
+        route.fulfill(response=reply, json=change(reply.json()) if reply.ok else None)
 
     page.route(re.compile(re.escape(path)), answer)
 
