@@ -185,7 +185,7 @@ def test_behind_a_proxy_with_a_prefix(page, team, user):
 def test_the_administrator_sees_the_meter_and_everyones_work(page, team, user, jobs):
     sign_in(page, team.url, team.token)
     # Loosely, since the thread that counts may be kept waiting.
-    expect(tile(page, "Mean")).to_have_text(re.compile(r"^[34]\d(\.\d)?\sW$"))
+    expect(tile(page, "Now")).to_have_text(re.compile(r"^[34]\d(\.\d)?\sW$"))
     expect(page.locator("#power-chart .area.measured").first).to_be_visible()
     expect(page.locator("#devices")).to_contain_text("rapl a meter, in use")
     expect(page.locator("#devices")).to_contain_text("1 of 1 worker busy")
@@ -306,7 +306,8 @@ def test_modelled_figures_are_marked_and_unknown_ones_are_never_zero(page, team,
         expect(tile(page, label)).to_have_text("unknown")
     expect(tile(page, "Without a meter")).to_have_text("≈ 2 W")
     expect(tile(page, "Mean")).to_have_text("≈ 21 W")  # of the steps in which all is known
-    expect(page.locator("#power-chart .area.measured")).to_have_count(2)
+    for method in "measured", "modelled":
+        expect(page.locator(f"#power-chart .area.{method}")).to_have_count(2)  # with a gap between
 
 
 def test_names_stay_text(page, team, user, jobs):

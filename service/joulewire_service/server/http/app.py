@@ -19,6 +19,7 @@ from joulewire_service.server.http.routes import (
     jobs,
     model_control,
     open_inference,
+    page,
     programs,
     status,
     tensors,
@@ -33,7 +34,7 @@ _DESCRIPTION = (
 )
 _ROUTERS = (
     *(execute.router, tensors.router, programs.router, status.router),
-    *(jobs.router, users.router, usage.router),
+    *(jobs.router, users.router, usage.router, page.router),
     *(model_control.router, open_inference.router),  # /models/stats comes before /models/{name}
 )
 _ROUTES = [each for router in _ROUTERS for each in router.routes if isinstance(each, Route)]

@@ -27,9 +27,9 @@ export const dayOf = (ms) => new Date(ms).toISOString().slice(0, 10);
 export const programName = (key) => key?.replace(/^((sha256:)?[0-9a-f]{12})[0-9a-f]{52}$/, "$1…") ?? "(unnamed)";
 export const empty = (title, ...advice) => element("p.empty", element("b", title), element("span", advice));
 
-const digits = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+const digits = (value, most = 3) => value.toLocaleString("en", { maximumSignificantDigits: most });
 const sum = (values) => (values.includes(null) ? null : values.reduce((a, b) => a + b, 0));
-const formatCost = (cost) => (cost === null ? "unknown" : cost < 1 ? digits(cost) : cost.toFixed(2));
+const formatCost = (cost) => (cost === null ? "unknown" : cost < 0.1 ? digits(cost, 2) : cost.toFixed(2));
 
 function quantity(value, unit) {
   if (value === null) return "unknown";
@@ -64,46 +64,48 @@ const chart = (label, ...children) => element("svg", { role: "img", "aria-label"
 
 // Power
 
-const wattsOf = ({ metered_watts, modelled_watts }) =>
-  metered_watts === null && modelled_watts === null ? null : (metered_watts ?? 0) + (modelled_watts ?? 0);
+const wattsOf = (step) => (step.metered_watts ?? 0) + (step.modelled_watts ?? 0);
+const fieldsOf = (power) => ["metered_watts", "modelled_watts"].filter((field) => power.some((step) => step[field] !== null));
+
+// Where a reading is missing, the other part alone would pass for the server's power.
+function completeSteps(power) {
+  const fields = fieldsOf(power);
+  return fields.length ? power.filter((step) => fields.every((field) => step[field] !== null)) : [];
+}
 
 export function powerFigures(power, isCurrent) {
-  const has = (field) => power.some((step) => step[field] !== null);
-  const fields = ["metered_watts", "modelled_watts"].filter(has);
-  const known = power.filter((step) => fields.length && fields.every((field) => step[field] !== null));
-  const now = (field) => quantity((isCurrent && power.length ? power.at(-1) : {})[field] ?? null, "W");
-  const method = has("modelled_watts") ? "modelled" : "measured";
-  const watts = known.map(wattsOf);
+  const fields = fieldsOf(power);
+  const [isMetered, isModelled] = [fields.includes("metered_watts"), fields.includes("modelled_watts")];
+  const now = (label, field, method, note) => {
+    const watts = isCurrent ? power.at(-1)?.[field] ?? null : null;
+    return tile(label, figure(quantity(watts, "W"), method), watts === null ? "no reading" : note);
+  };
+  const overall = (label, watts) => tile(label, figure(quantity(watts, "W"), isModelled && "modelled"));
+  const watts = completeSteps(power).map(wattsOf);
   return [
-    has("metered_watts") && tile("Now", figure(now("metered_watts")), "measured"),
-    has("modelled_watts") &&
-      tile(has("metered_watts") ? "Without a meter" : "Now", figure(now("modelled_watts"), "modelled"), "modelled, jobs only"),
-    !fields.length && tile("Now", figure("unknown")),
-    known.length > 0 && [
-      tile("Mean", figure(quantity(sum(watts) / watts.length, "W"), method)),
-      tile("Peak", figure(quantity(Math.max(...watts), "W"), method)),
-    ],
+    (isMetered || !isModelled) && now("Now", "metered_watts", "measured", "measured"),
+    isModelled && now(isMetered ? "Without a meter" : "Now", "modelled_watts", "modelled", "modelled, jobs only"),
+    watts.length > 0 && [overall("Mean", sum(watts) / watts.length), overall("Peak", Math.max(...watts))],
   ];
 }
 
 export function powerChart({ power, step_seconds }, width) {
-  if (power.every((step) => wattsOf(step) === null)) {
-    return empty("No reading yet.", "If none comes in a few seconds, see the meters below.");
-  }
+  const steps = completeSteps(power);
+  if (!steps.length) return empty("No reading yet.", "If none comes in a few seconds, see the meters below.");
   const end = power.at(-1).time + step_seconds;
   const minutes = [4, 8, 12, 20, 40].find((each) => each * 60 >= end - power[0].time) ?? 60;
   const x = (time) => Math.max(CHART.left, width - ((end - time) / (minutes * 60)) * (width - CHART.left));
-  const { y, grid } = verticalAxis(Math.max(...power.map(wattsOf)), "W", width);
+  const { y, grid } = verticalAxis(Math.max(...steps.map(wattsOf)), "W", width);
 
-  // Modelled power is stacked on metered power. A step with no figure leaves a gap.
+  const runs = []; // of steps with no gap between them
+  steps.forEach((step, index) => {
+    if (!index || step.time - steps[index - 1].time > 1.5 * step_seconds) runs.push([]);
+    runs.at(-1).push(step);
+  });
+
+  // Modelled power is stacked on metered power.
   function layer(method, field, floor) {
-    const runs = [];
-    power.forEach((step, index) => {
-      if (step[field] === null) return;
-      const previous = power[index - 1];
-      if (previous?.[field] == null || step.time - previous.time > 1.5 * step_seconds) runs.push([]);
-      runs.at(-1).push(step);
-    });
+    if (steps[0][field] === null) return [];
     const points = (run, height) =>
       run.flatMap((step) => [step.time, step.time + step_seconds].map((time) => `${x(time)},${y(height(step))}`));
     const edge = (run) => `M${points(run, (step) => floor(step) + step[field]).join(" ")}`;
@@ -195,7 +197,7 @@ export function dayChart(rows, since, today, width) {
   const first = Math.min(Date.parse(since ?? today), Date.parse(rows[0].key));
   const last = Math.max(Date.parse(today), Date.parse(rows.at(-1).key));
   const days = (last - first) / DAY_MS + 1;
-  const slot = (width - CHART.left) / days;
+  const slot = (width - CHART.left - 16) / days;
   const x = (ms) => CHART.left + ((ms - first) / DAY_MS + 0.5) * slot;
   const { y, top, grid } = verticalAxis(extentOf(rows), "J", width);
   const thickness = Math.min(slot * 0.7, 56);
@@ -208,7 +210,7 @@ export function dayChart(rows, since, today, width) {
       "g",
       element("title", `${row.key}: ${quantity(row.joules, "J")} (${boundsOf(row)}), ${methodOf(row)}`),
       row.joules === null
-        ? element("text", { x: middle, y: CHART.top - 1, "text-anchor": "middle" }, "?")
+        ? element("text", { x: middle, y: CHART.top - 3, "text-anchor": "middle" }, "?")
         : element(markOf(row), { x: middle - thickness / 2, width: thickness, y: y(row.joules), height: y(0) - y(row.joules) }),
       (slot > 6 || row.joules === null) && element("path.bounds", { d: bounds }),
     );
@@ -216,10 +218,7 @@ export function dayChart(rows, since, today, width) {
   const format = { timeZone: "UTC", month: "short", ...(days > 200 ? { year: "numeric" } : { day: "numeric" }) };
   const ticks = [];
   for (let ms = last; ms >= first; ms -= Math.ceil(Math.max(64 / slot, days > 200 ? 31 : 1)) * DAY_MS) {
-    const isAtEdge = x(ms) > width - 20;
-    if (isAtEdge || !ticks.length || x(ms) < width - 84 || slot > 40) {
-      ticks.push(tick(isAtEdge ? width : x(ms), isAtEdge ? "end" : "middle", new Date(ms).toLocaleDateString("en", format)));
-    }
+    ticks.push(tick(x(ms), "middle", new Date(ms).toLocaleDateString("en", format)));
   }
   return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element("g", columns));
 }

@@ -106,6 +106,7 @@ async function poll() {
     if (signal.aborted) return;
     if (error.status === 401) return signOut(token && "The server does not know this token. It is mistyped, or its user was removed: ask the administrator for a new one.");
     isConnected = false;
+    if (usage?.since !== period().since) usage = null; // it would pass for the chosen period's
     const advice = error.code
       ? `The server answered with an error: ${error.message}.`
       : "The server is not answering. Check that it is running, and that you can reach it.";
@@ -242,6 +243,6 @@ $("dashboard").addEventListener("click", ({ target: { dataset } }) => {
 for (const type of ["pointermove", "pointerdown"]) {
   $("job-list").addEventListener(type, () => (pointerMovedAt = performance.now()));
 }
-document.addEventListener("visibilitychange", () => $("sign-in").hidden && poll());
+document.addEventListener("visibilitychange", () => (token || $("sign-in").hidden) && poll());
 addEventListener("resize", draw);
 poll();
