@@ -93,7 +93,7 @@ export function powerChart({ power, step_seconds }, width) {
   const steps = completeSteps(power);
   if (!steps.length) return empty("No reading yet.", "If none comes in a few seconds, see the meters below.");
   const end = power.at(-1).time + step_seconds;
-  const minutes = [4, 8, 12, 20, 40].find((each) => each * 60 >= end - power[0].time) ?? 60;
+  const minutes = Math.min(4 * Math.ceil((end - power[0].time) / 240), 60); // in whole quarters
   const x = (time) => Math.max(CHART.left, width - ((end - time) / (minutes * 60)) * (width - CHART.left));
   const { y, grid } = verticalAxis(Math.max(...steps.map(wattsOf)), "W", width);
 
