@@ -47,18 +47,6 @@ def user(team):
     return User(team)
 
 
-@pytest.fixture
-def jobs(team, user):
-    """One that runs and two that wait."""
-    with team.client() as client:
-        client.register("endless", jw.trace(endless, np.array(1.0)))
-    ids = [user.submit_endless() for _ in range(3)]
-    wait_until(lambda: user.status_of(ids[0]) == "running")
-    yield ids
-    for job in reversed(ids):
-        team.http.delete(f"/v1/jobs/{job}")
-
-
 def enter(page, token):
     expect(page.get_by_label("Token")).to_be_focused()
     page.keyboard.insert_text(token)
@@ -117,6 +105,7 @@ def test_a_wrong_token_a_right_one_and_a_removed_one(page, team, user):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
     page.goto(f"{team.url}/ui")
+    expect(page.get_by_label("Token")).to_be_visible()
     expect(page.locator("#token-problem")).to_be_empty()
     enter(page, "wrong ☃")
     expect(page.locator("#token-problem")).to_contain_text("ask the administrator for a new one")
@@ -182,20 +171,6 @@ def test_behind_a_proxy_with_a_prefix(page, team, user):
         page.goto("about:blank")
 
 
-def test_the_administrator_sees_the_meter_and_everyones_work(page, team, user, jobs):
-    sign_in(page, team.url, team.token)
-    # Loosely, since the thread that counts may be kept waiting.
-    expect(tile(page, "Now")).to_have_text(re.compile(r"^[34]\d(\.\d)?\sW$"))
-    expect(page.locator("#power-chart .area.measured").first).to_be_visible()
-    expect(page.locator("#devices")).to_contain_text("rapl a meter, in use")
-    expect(page.locator("#devices")).to_contain_text("1 of 1 worker busy")
-    expect(page.locator("#job-counts")).to_have_text("1 running, 2 waiting")
-    expect(page.locator("#job-list li").first).to_contain_text(f"{user.name} · running for")
-    expect(page.locator("#by-user li").last).to_contain_text("Idle and unattributed")
-    page.get_by_text("Each day's figures").click()
-    assert_usable(page)
-
-
 def test_a_users_figures_and_csv_are_the_servers(page, team, user):
     User(team).run()
     user.run()
@@ -224,45 +199,6 @@ def test_the_period_is_in_the_servers_days_whatever_the_browsers_clock(page, tea
         query = f"by=day&since={days_ago(days)}" if days else "by=day"
         with page.expect_request(f"{team.url}/v1/usage?{query}"):
             page.keyboard.press("ArrowRight")
-
-
-def test_cancelling_by_keyboard_keeps_the_focus_through_refreshes(page, team, user, jobs):
-    sign_in(page, team.url, user.token)
-    for _ in jobs:
-        page.keyboard.press("Tab")
-    expect(cancel_button(page, jobs[2])).to_be_focused()
-    user.call("DELETE", f"/v1/jobs/{jobs[1]}")
-    refresh(page)
-    expect(page.locator("#job-list li")).to_have_count(2)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_have_text(f"Cancelled endless of {user.name}.")
-    expect(page.locator("#job-counts")).to_have_text("1 running, 0 waiting")
-    expect(cancel_button(page, jobs[2])).to_be_focused()
-    expect(cancel_button(page, jobs[2])).to_be_disabled()
-    assert [user.status_of(job) for job in jobs] == ["running", "cancelled", "cancelled"]
-
-
-def test_a_refresh_during_a_click_neither_loses_it_nor_gives_it_to_another(page, team, user, jobs):
-    sign_in(page, team.url, user.token)
-    cancel_button(page, jobs[2]).hover()
-    page.mouse.down()
-    user.call("DELETE", f"/v1/jobs/{jobs[1]}")
-    later = user.submit_endless()
-    jobs.append(later)
-    refresh(page)
-    expect(cancel_button(page, later)).to_be_attached()
-    page.mouse.up()
-    expect(page.get_by_role("status")).to_contain_text("Cancelled")
-    statuses = [user.status_of(job) for job in jobs]
-    assert statuses == ["running", "cancelled", "cancelled", "queued"]
-
-
-def test_a_cancel_that_fails_says_so(page, team, user, jobs):
-    sign_in(page, team.url, user.token)
-    page.route("**/v1/jobs/*", lambda route: route.abort())
-    cancel_button(page, jobs[0]).click()
-    expect(page.get_by_role("status")).to_contain_text("Could not cancel endless")
-    expect(cancel_button(page, jobs[0])).to_be_enabled()
 
 
 def test_it_does_not_poll_while_hidden(page, team, user):
@@ -310,25 +246,100 @@ def test_modelled_figures_are_marked_and_unknown_ones_are_never_zero(page, team,
         expect(page.locator(f"#power-chart .area.{method}")).to_have_count(2)  # with a gap between
 
 
-def test_names_stay_text(page, team, user, jobs):
-    def marked(record, *fields):
-        return record | dict.fromkeys(fields, MARKUP)
+class TestWithJobs:
+    """These share a job that holds the worker, since stopping one costs a new worker."""
 
-    def marked_info(info):
-        devices = [marked(each, "node", "name", "xla_problem") for each in info["devices"]]
-        meters = [marked(each, "node", "device", "source", "detail") for each in info["meters"]]
-        return info | {"devices": devices, "meters": meters}
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def user(team):
+        yield (user := User(team))
+        team.http.delete(f"/v1/users/{user.name}")
 
-    def marked_jobs(listing):
-        return {"jobs": [marked(job, "user", "program") for job in listing["jobs"]]}
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def running(team, user):
+        with team.client() as client:
+            client.register("endless", jw.trace(endless, np.array(1.0)))
+        job = user.submit_endless()
+        wait_until(lambda: user.status_of(job) == "running")
+        return job
 
-    alter(page, "/ui/status", lambda status: marked(status, "user"))
-    alter(page, "/v1/info", marked_info)
-    alter(page, "/v1/jobs", marked_jobs)
-    for by in "user", "program":
-        alter(page, f"/v1/usage?by={by}", lambda _: {"rows": [row(MARKUP, 1, "measured")]})
-    sign_in(page, team.url, user.token)
-    for part in "#user", "#job-list", "#by-user", "#by-program", "#devices":
-        expect(page.locator(part)).to_contain_text(MARKUP)
-    expect(page.locator("img")).to_have_count(0)
-    assert_usable(page)
+    @pytest.fixture
+    def jobs(self, user, running):
+        """One that runs and two that wait."""
+        ids = [running, user.submit_endless(), user.submit_endless()]
+        yield ids
+        for job in ids[1:]:
+            user.call("DELETE", f"/v1/jobs/{job}")
+
+    def test_the_administrator_sees_the_meter_and_everyones_work(self, page, team, user, jobs):
+        sign_in(page, team.url, team.token)
+        # Loosely, since the thread that counts may be kept waiting.
+        expect(tile(page, "Now")).to_have_text(re.compile(r"^[34]\d(\.\d)?\sW$"))
+        expect(page.locator("#power-chart .area.measured").first).to_be_visible()
+        expect(page.locator("#devices")).to_contain_text("rapl a meter, in use")
+        expect(page.locator("#devices")).to_contain_text("1 of 1 worker busy")
+        expect(page.locator("#job-counts")).to_have_text("1 running, 2 waiting")
+        expect(page.locator("#job-list li").first).to_contain_text(f"{user.name} · running for")
+        expect(page.locator("#by-user li").last).to_contain_text("Idle and unattributed")
+        page.get_by_text("Each day's figures").click()
+        assert_usable(page)
+
+    def test_cancelling_by_keyboard_keeps_the_focus_through_refreshes(self, page, team, user, jobs):
+        sign_in(page, team.url, user.token)
+        for _ in jobs:
+            page.keyboard.press("Tab")
+        expect(cancel_button(page, jobs[2])).to_be_focused()
+        user.call("DELETE", f"/v1/jobs/{jobs[1]}")
+        refresh(page)
+        expect(page.locator("#job-list li")).to_have_count(2)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("status")).to_have_text(f"Cancelled endless of {user.name}.")
+        expect(page.locator("#job-counts")).to_have_text("1 running, 0 waiting")
+        expect(cancel_button(page, jobs[2])).to_be_focused()
+        expect(cancel_button(page, jobs[2])).to_be_disabled()
+        assert [user.status_of(job) for job in jobs] == ["running", "cancelled", "cancelled"]
+
+    def test_a_refresh_neither_loses_a_click_nor_moves_it(self, page, team, user, jobs):
+        sign_in(page, team.url, user.token)
+        cancel_button(page, jobs[2]).hover()
+        page.mouse.down()
+        user.call("DELETE", f"/v1/jobs/{jobs[1]}")
+        later = user.submit_endless()
+        jobs.append(later)
+        refresh(page)
+        expect(cancel_button(page, later)).to_be_attached()
+        page.mouse.up()
+        expect(page.get_by_role("status")).to_contain_text("Cancelled")
+        statuses = [user.status_of(job) for job in jobs]
+        assert statuses == ["running", "cancelled", "cancelled", "queued"]
+
+    def test_a_cancel_that_fails_says_so(self, page, team, user, jobs):
+        sign_in(page, team.url, user.token)
+        page.route("**/v1/jobs/*", lambda route: route.abort())
+        cancel_button(page, jobs[0]).click()
+        expect(page.get_by_role("status")).to_contain_text("Could not cancel endless")
+        expect(cancel_button(page, jobs[0])).to_be_enabled()
+
+    def test_names_stay_text(self, page, team, user, jobs):
+        def marked(record, *fields):
+            return record | dict.fromkeys(fields, MARKUP)
+
+        def marked_info(info):
+            devices = [marked(each, "node", "name", "xla_problem") for each in info["devices"]]
+            meters = [marked(each, "node", "device", "source", "detail") for each in info["meters"]]
+            return info | {"devices": devices, "meters": meters}
+
+        def marked_jobs(listing):
+            return {"jobs": [marked(job, "user", "program") for job in listing["jobs"]]}
+
+        alter(page, "/ui/status", lambda status: marked(status, "user"))
+        alter(page, "/v1/info", marked_info)
+        alter(page, "/v1/jobs", marked_jobs)
+        for by in "user", "program":
+            alter(page, f"/v1/usage?by={by}", lambda _: {"rows": [row(MARKUP, 1, "measured")]})
+        sign_in(page, team.url, user.token)
+        for part in "#user", "#job-list", "#by-user", "#by-program", "#devices":
+            expect(page.locator(part)).to_contain_text(MARKUP)
+        expect(page.locator("img")).to_have_count(0)
+        assert_usable(page)

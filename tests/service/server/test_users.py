@@ -23,6 +23,7 @@ OPEN, ALL, OWNER, ADMIN = "open", "all", "owner", "admin"
 ACCESS = {
     **dict.fromkeys(["GET /health/live", "GET /health/ready"], OPEN),
     **dict.fromkeys(["HEAD /health/live", "HEAD /health/ready"], OPEN),
+    **dict.fromkeys(["GET /ui", "GET /ui/page.js", "GET /ui/charts.js", "GET /ui/page.css"], OPEN),
     **dict.fromkeys(["POST /v1/execute", "POST /v1/profile", "POST /v1/jobs"], ALL),
     **dict.fromkeys(["GET /v1/tensors", "POST /v1/tensors", "DELETE /v1/tensors"], ALL),
     **dict.fromkeys(["GET /v1/programs", "GET /v1/programs/{name}", "GET /v1/info"], ALL),
