@@ -81,10 +81,24 @@ class Simulation:
     """Overlapping jobs take turns on the device, so each has 1/n of its own power.
 
     The counter moves every 100 ms at a random phase and reads up to 2% off; idle power wanders;
-    polls and replies come late by random amounts.
+    polls and replies come late by random amounts. Another process draws `foreign_watts`, which
+    is no job's. With `power_seconds`, the card also tells its power, as the mean of that time.
+    Each read of the counter makes it lose `loss_seconds` of energy.
     """
 
-    def __init__(self, monkeypatch, seed=0, *, idle_watts=50.0, card=None, accelerator_watts=None):
+    def __init__(
+        self,
+        monkeypatch,
+        seed=0,
+        *,
+        idle_watts=50.0,
+        card=None,
+        accelerator_watts=None,
+        headroom_watts=1000.0,
+        foreign_watts=0.0,
+        power_seconds=None,
+        loss_seconds=0.0,
+    ):
         self.random = random.Random(seed)
         self.now = 1000.0
         self.true_joules = 0.0
@@ -95,8 +109,23 @@ class Simulation:
         self._running = []
         self._events = []
         self._order = itertools.count()
+        self.foreign_watts, self.loss_seconds = foreign_watts, loss_seconds
+        self.counter_reads, self._lost_joules, self._published_joules = 0, 0.0, 0.0
+        self.power_gain, self._totals = 1.0, None
+        if power_seconds:
+            ticks = round(power_seconds / 0.1)
+            self._totals = [(self.now - n / 10, -self.watts * n / 10) for n in range(ticks, 0, -1)]
+            self.card.milliwatts = int(self.watts * 1e3)
         install_cards(monkeypatch, {GPU.uuid: self.card})
-        self.account = Account(NvmlMeter(GPU.uuid, self.clock), 1000.0)
+        read = pynvml.nvmlDeviceGetTotalEnergyConsumption
+
+        def read_and_lose(handle):
+            self.counter_reads += 1
+            self._lost_joules += self.watts * self.loss_seconds
+            return read(handle)
+
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", read_and_lose)
+        self.account = Account(NvmlMeter(GPU.uuid, self.clock), headroom_watts)
         self._sampler = Sampler(self.account, self.clock)
         self.ledger = Ledger(
             {CPU: "none here", GPU: self.account},
@@ -113,7 +142,8 @@ class Simulation:
     @property
     def watts(self):
         running = self._running
-        return sum(map(self._own_watts, running)) / len(running) if running else self._idle_now
+        own = sum(map(self._own_watts, running)) / len(running) if running else self._idle_now
+        return own + self.foreign_watts
 
     def after(self, seconds, action):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
@@ -171,10 +201,18 @@ class Simulation:
         self.now = until
 
     def _publish_counter(self):
-        self.card.millijoules = int(self.true_joules * self.gain * 1e3)
+        if self.loss_seconds:  # it cannot lose more than was drawn since it last moved
+            self._lost_joules = min(self._lost_joules, self.true_joules - self._published_joules)
+        self._published_joules = self.true_joules - self._lost_joules
+        self.card.millijoules = round(self._published_joules * self.gain * 1e3)
 
     def _tick(self):
         self.publish()
+        if self._totals:
+            then, joules = self._totals.pop(0)
+            self._totals.append((self.now, self.true_joules))
+            watts = (self.true_joules - joules) / (self.now - then)
+            self.card.milliwatts = int(watts * self.power_gain * 1e3)
         self._idle_now = self.idle_watts * self.random.uniform(0.96, 1.04)
         self.after(0.1, self._tick)
 

@@ -3,7 +3,8 @@
 A reply does not wait for the counter, so the last stretch of a job (all of a short one) has not
 been read when the job is charged. That stretch is priced from recent readings and paid in
 arrears: above idle power, only with joules that the meter has already counted for earlier such
-stretches. So the charges never add up to more than the meter.
+stretches. Idle power is charged in advance, but at a discount whenever the charges are ahead of
+the meter. So they never add up to more than the meter, but for the last moment.
 """
 
 from bisect import bisect_left
@@ -20,6 +21,11 @@ STALE_SECONDS = 2.0
 _LATE_SECONDS = 0.5
 # Unspent joules are kept for as much as the device could draw in this time.
 _ARREARS_SECONDS = 0.3
+# Charges that ran ahead of the meter are taken back over this time, down to this part of idle.
+_REPAYMENT_SECONDS = 0.2
+_LEAST_IDLE_PART = 0.001
+# A job is measured only if it is this many times longer than the doubt in its readings' times.
+_MEASURED_BLURS = 5
 # At its edges, a measured job is taken to draw no more than this times its own mean power.
 _EDGE_FACTOR = 1.5
 _OWN_RATE_SECONDS = 0.1
@@ -48,9 +54,12 @@ class Account:
         self.fault: str | None = None
         self.last_loss = ""
         self._earned_joules = 0.0
+        self._counted_joules = 0.0  # as `_earned_joules`, but with those that were nobody's
+        self._advance_watts = 0.0
         self._carried: list[Span] = []
         # Written by the event loop.
         self._spent_joules = 0.0
+        self._taken, self._taken_missed = Reading(0.0, 0.0), 0.0
         self._occupancies: list[Occupancy] = []
         self._ended: deque[Span] = deque(maxlen=_MOST_ENDED_SPANS)
         # Runs at 1/n while n jobs are present; `_changed` is when n last changed.
@@ -63,9 +72,26 @@ class Account:
         ended = self._carried + [self._ended.popleft() for _ in range(len(self._ended))]
         running_since = [occupancy.start for occupancy in self._occupancies.copy()]
         self._carried = [span for span in ended if span[1] > time]
-        earned = self.history.record(time, blur_seconds, joules, ended, running_since)
-        most = self._spent_joules + self.history.ceiling_watts * _ARREARS_SECONDS
+        history, spent = self.history, self._spent_joules
+        earned, spare = history.record(time, blur_seconds, joules, ended, running_since)
+        most = spent + history.ceiling_watts * _ARREARS_SECONDS
         self._earned_joules = min(self._earned_joules + earned, most)
+        self._counted_joules = min(self._counted_joules + earned + spare, most)
+        discount = max(spent - self._counted_joules, 0.0) / _REPAYMENT_SECONDS
+        idle_watts = history.idle_watts
+        self._advance_watts = max(idle_watts - discount, idle_watts * _LEAST_IDLE_PART)
+
+    def take_metered(self) -> tuple[float, float, float]:
+        """The joules read since the last call, and their lower and upper bound."""
+        history, meter = self.history, self.meter
+        last = history.readings[-1] if history.readings else self._taken
+        missed_joules = meter.missed_joules
+        joules = last.joules - self._taken.joules
+        lost_seconds = last.lost_seconds - self._taken.lost_seconds
+        low = max(joules - (last.guessed_joules - self._taken.guessed_joules), 0.0)
+        high = joules + history.ceiling_watts * lost_seconds + missed_joules - self._taken_missed
+        self._taken, self._taken_missed = last, missed_joules
+        return joules, low * meter.error_factors[0], high * meter.error_factors[1]
 
     def problem(self, now: float) -> str | None:
         """Why the meter is out of service, if it is."""
@@ -128,7 +154,9 @@ class Account:
                 watts = joules / (read_until - start)
             if tail.time > head.time:
                 clean = sharers == 1 and not lost_seconds and silent_seconds <= _LATE_SECONDS
+                sharp = (head.blur_seconds + tail.blur_seconds) * _MEASURED_BLURS <= seconds
                 measured = clean and tail.updates - head.updates >= MEASURED_UPDATES
+                measured = measured and (sharp or steady)
                 # With n jobs present the share falls by 1 - 1/n, which is at least a half.
                 shared_seconds = 2 * (1 - share) * (self._changed - occupancy.start)
                 least, most = self._bounds(head, tail, seconds, shared_seconds, measured)
@@ -136,12 +164,15 @@ class Account:
                 if meter.tenants == 1:
                     low = max(low, least - history.idle_watts * lost_seconds)
                 if steady and clean:
-                    watts = (tail.joules - head.joules) / (tail.time - head.time)
+                    watts = _steady_watts(readings, head, tail)
+                    self._spent_joules += watts * (read_until - start) - joules
                     joules = watts * (read_until - start)
+            if start < meter.missed_at:
+                high, measured = high + meter.missed_joules, False
 
         payment = watts * unread_seconds
         if not steady:
-            idle_payment = history.idle_watts * unread_seconds / occupancy.most_jobs
+            idle_payment = self._advance_watts * unread_seconds / occupancy.most_jobs
             payment = max(min(payment, self._earned_joules - self._spent_joules), idle_payment)
         self._spent_joules += payment
         if (joules := joules + payment) <= 0:
@@ -186,6 +217,14 @@ class Account:
             low - most_watts * (blur_seconds + shared_seconds),
             inner_joules + most_watts * (edge_seconds + blur_seconds),
         )
+
+
+def _steady_watts(readings: list[Reading], head: Reading, tail: Reading) -> float:
+    """A meter that averages still shows the previous load at first, so that part is left out."""
+    settled = readings[bisect_left(readings, (min(head.time + 2 * head.blur_seconds, tail.time),))]
+    if head.blur_seconds > _OWN_RATE_SECONDS and settled.time < tail.time:
+        head = settled
+    return (tail.joules - head.joules) / (tail.time - head.time)
 
 
 def _read_part(

@@ -48,7 +48,6 @@ class Ledger:
         self._host = self._accounts.get(CPU)
         # Instances of one MIG board are several devices with one account.
         self._distinct = tuple(dict.fromkeys(self._accounts.values()))
-        self._taken_joules = dict.fromkeys(self._distinct, 0.0)
 
     def begin(self, device: Device | None = None) -> MeteringScope:
         """Note that a job was handed to a worker. Every scope must be finished or abandoned.
@@ -111,14 +110,13 @@ class Ledger:
         }
 
     def take_metered(self) -> list[Metered]:
-        """What each meter in service has counted since the last call."""
+        """What each meter counted since the last call; if out of service, only what is left."""
         now, counts = self._clock(), []
-        for account, taken in self._taken_joules.items():
-            if not account.problem(now):
-                self._taken_joules[account] = total = account.history.readings[-1].joules
+        for account in self._distinct:
+            joules, low, high = account.take_metered()
+            if high or not account.problem(now):
                 names = tuple(each.name for each, own in self._accounts.items() if own is account)
-                joules, (low, high) = total - taken, account.meter.error_factors
-                counts.append(Metered(names, joules, joules * low, joules * high))
+                counts.append(Metered(names, joules, low, high))
         return counts
 
     def describe(self) -> list[MeterStatus]:

@@ -28,6 +28,8 @@ class Meter(ABC):
     tenants = 1
     # What a reading is multiplied by to bound the truth.
     error_factors = (1 - SENSOR_ERROR, 1 + SENSOR_ERROR)
+    # The most that its readings are known to have left out, and when a job last suffered by it.
+    missed_joules, missed_at = 0.0, float("-inf")
     # What every report that uses this meter must say.
     notes: tuple[str, ...] = ()
 

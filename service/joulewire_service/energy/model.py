@@ -11,16 +11,34 @@ UNCERTAINTY = 2.0
 SHORTEST_SECONDS = 1e-6
 _CLOCK_TICK_SECONDS = 0.01
 
-# Cloud Carbon Footprint's watts per busy vCPU. Virtual machines often hide the processor's name,
-# but not its CPUID family and model.
+# Cloud Carbon Footprint's watts per busy vCPU: "Max Watts" in coefficients-aws-use.csv of
+# github.com/cloud-carbon-footprint/ccf-coefficients. Virtual machines often hide the processor's
+# name, but not its vendor, family and model or, on Arm, its implementer, architecture and part.
 _UNKNOWN_WATTS = 3.5
+_INTEL, _AMD, _ARM = "GenuineIntel", "AuthenticAMD", "0x41"
 _PROCESSORS = (
-    ("GenuineIntel", 6, {0x55}, "Skylake or Cascade Lake", 4.06),
-    ("GenuineIntel", 6, {0x6A, 0x6C}, "Ice Lake", 3.76),
-    ("GenuineIntel", 6, {0x8F}, "Sapphire Rapids", 4.16),
-    ("AuthenticAMD", 0x17, range(0x30, 0x40), "2nd generation EPYC", 1.69),
-    ("AuthenticAMD", 0x19, range(0x10), "3rd generation EPYC", 1.96),
-    ("AuthenticAMD", 0x19, {*range(0x10, 0x20), *range(0xA0, 0xB0)}, "4th generation EPYC", 2.28),
+    (_INTEL, 6, {0x2D}, "Sandy Bridge", 8.63),
+    (_INTEL, 6, {0x3E}, "Ivy Bridge", 5.56),
+    (_INTEL, 6, {0x3F}, "Haswell", 5.60),
+    (_INTEL, 6, {0x4F, 0x56}, "Broadwell", 3.69),
+    (_INTEL, 6, {0x55}, "Skylake or Cascade Lake", 4.06),
+    (_INTEL, 6, {0x9E}, "Coffee Lake", 5.42),
+    (_INTEL, 6, {0x6A, 0x6C}, "Ice Lake", 3.76),
+    (_INTEL, 6, {0x8F}, "Sapphire Rapids", 4.16),
+    (_INTEL, 6, {0xCF}, "Emerald Rapids", 4.48),
+    (_INTEL, 6, {0xAD, 0xAE}, "Granite Rapids", 2.53),
+    (_AMD, 0x17, {0x01}, "1st generation EPYC", 2.60),
+    (_AMD, 0x17, range(0x30, 0x40), "2nd generation EPYC", 1.69),
+    (_AMD, 0x19, range(0x10), "3rd generation EPYC", 1.96),
+    (_AMD, 0x19, {*range(0x10, 0x20), *range(0xA0, 0xB0)}, "4th generation EPYC", 2.28),
+    (_AMD, 0x1A, range(0x20), "5th generation EPYC", 8.96),
+    (_ARM, 8, {0xD0C}, "Neoverse N1, as in Graviton2", 1.69),
+    (_ARM, 8, {0xD40}, "Neoverse V1, as in Graviton3", 1.69),
+    (_ARM, 8, {0xD4F}, "Neoverse V2, as in Graviton4", 1.69),
+)
+_IDENTITIES = (
+    r"vendor_id\s*: (\w+)\ncpu family\s*: (\d+)\nmodel\s*: (\d+)",
+    r"CPU implementer\s*: (\w+)\nCPU architecture\s*: (\d+)\n.*\nCPU part\s*: (0x[0-9a-f]+)",
 )
 
 
@@ -62,9 +80,8 @@ def _identify(cpuinfo: Path) -> tuple[str, float]:
         text = cpuinfo.read_text()
     except OSError:
         text = ""
-    found = re.search(r"vendor_id\s*: (\w+)\ncpu family\s*: (\d+)\nmodel\s*: (\d+)", text)
-    if found:
+    for found in filter(None, (re.search(pattern, text) for pattern in _IDENTITIES)):
         for vendor, family, models, name, watts in _PROCESSORS:
-            if (vendor, family) == (found[1], int(found[2])) and int(found[3]) in models:
+            if (vendor, family) == (found[1], int(found[2])) and int(found[3], 0) in models:
                 return name, watts
     return "unknown processor", _UNKNOWN_WATTS

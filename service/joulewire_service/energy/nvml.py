@@ -1,22 +1,39 @@
-"""An NVIDIA card's energy counter, or its integrated power where it has no counter."""
+"""An NVIDIA card's energy counter, or its integrated power where the counter will not do."""
 
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
+from joulewire_service.energy.cross_check import POWER_AVERAGE_SECONDS, CrossCheck, Gap
 from joulewire_service.energy.meter import SENSOR_ERROR, LostReadingError, Meter, MeterError
 
+# For a card that does not tell its power limit.
+MOST_CARD_WATTS = 1000.0
 _MOST_MIG_INSTANCES = 7
-# Since Ampere, most cards give their power as the mean of the last second.
-_POWER_AVERAGE_SECONDS = 1.0
-_CROSS_CHECK_SECONDS = 5.0
+_UPDATE_SECONDS = 0.1
+# The counter is polled well above its own rate, to learn when each step happened.
+_POLL_SECONDS = 0.02
+# But on some cards each read loses about 10 ms of energy, which is 1% at this pace.
+_SPARING_SECONDS = 1.0
+# A counter that loses less than this to polling stays within the sensor's bounds.
+_POLLED_TOLERANCE = 0.04
+_WIDEST_FACTOR = 100.0
+
+
+class _Mode(Enum):
+    TRIAL = auto()  # from power, until the polled counter has agreed with it
+    COUNTER = auto()
+    SPARING = auto()  # from power, since the polled counter did not agree; it is seldom read
+    DISPUTED = auto()  # from the counter, since polling was not why the two differ
+    POWER = auto()  # there is no counter, or it stands still
+
+
+_FROM_COUNTER = _Mode.COUNTER, _Mode.DISPUTED
 
 
 class NvmlMeter(Meter):
     source = "nvml"
-    # Polled well above its own rate, to learn when each step happened.
-    poll_seconds = 0.02
-    update_seconds = 0.1
 
     def __init__(self, uuid: str | None, clock: Callable[[], float] = time.monotonic) -> None:
         try:
@@ -49,20 +66,34 @@ class NvmlMeter(Meter):
             self.tenants = _MOST_MIG_INSTANCES
             self.notes += ("NVML meters the whole board, which other MIG instances share",)
 
-        self._millijoules: int | None = self._optional(nvml.nvmlDeviceGetTotalEnergyConsumption)
-        self._time = self._clock()
-        self._watts = self._read_watts()
-        self.detail = f"the energy counter of {self.board_uuid}"
-        if self._millijoules is None:
-            if self._watts is None:
-                raise MeterError(f"{self.board_uuid} reports neither energy nor power")
-            self.detail = f"the integrated power of {self.board_uuid}"
-            self.notes += ("the card has no energy counter, so its power was integrated",)
-            self.poll_seconds, self.update_seconds = 0.1, 0.0
-            self.lag_seconds = _POWER_AVERAGE_SECONDS / 2
+        millijoules: int | None = self._optional(nvml.nvmlDeviceGetTotalEnergyConsumption)
+        self._millijoules, self._watts = millijoules or 0, self._read_watts()
+        self._first_watts = self._watts
+        self._time = self._counter_time = self._clock()
+        self._integrated: float | None = None  # since the counter last moved
+        self._ratios = [1.0]  # of the counter to integrated power: the least and the most in doubt
         self._standing_notes = self.notes
-        self._checked: list[tuple[float, float, float]] = []
-        self._check_start = self._time
+        if millijoules is not None:
+            self._enter(_Mode.TRIAL if self._watts else _Mode.COUNTER)
+        elif self._watts:
+            self._enter(_Mode.POWER, "the card has no energy counter, so its power was integrated")
+        else:
+            raise MeterError(f"{self.board_uuid} reports neither energy nor power")
+
+    def _enter(self, mode: _Mode, *notes: str) -> None:
+        self._mode, self.notes = mode, self._standing_notes + notes
+        counting, polled = mode in _FROM_COUNTER, mode not in (_Mode.SPARING, _Mode.POWER)
+        sensor = "energy counter" if polled else "integrated power"
+        self.detail = f"the {sensor} of {self.board_uuid}"
+        self.poll_seconds = _POLL_SECONDS if polled else _UPDATE_SECONDS
+        self.update_seconds = _UPDATE_SECONDS if counting else 0.0
+        self.lag_seconds = 0.0 if counting else POWER_AVERAGE_SECONDS / 2
+        self._check = CrossCheck(
+            _POLLED_TOLERANCE if polled else 2 * SENSOR_ERROR,
+            self.limit_watts or MOST_CARD_WATTS,
+            self.poll_seconds,
+            self._watts,
+        )
 
     def _find_board(self, uuid: str | None) -> Any:
         nvml = self._nvml
@@ -80,50 +111,77 @@ class NvmlMeter(Meter):
         return handle
 
     def read(self) -> float:
-        now, watts = self._clock(), self._read_watts()
-        integrated = None
-        if watts is not None:
-            mean_watts = watts if self._watts is None else (watts + self._watts) / 2
-            integrated = mean_watts * (now - self._time)
-        if self._millijoules is None:
-            if integrated is None:
-                raise MeterError("the card no longer reports its power")
-            self._time, self._watts = now, watts
+        now, watts, mode = self._clock(), self._read_watts(), self._mode
+        if not watts and mode in (_Mode.SPARING, _Mode.POWER):
+            raise MeterError("the card no longer reports its power")
+        due = mode is not _Mode.SPARING or now - self._counter_time >= _SPARING_SECONDS
+        counted = self._read_counter(now) if due and mode is not _Mode.POWER else None
+        integrated = (watts + (self._watts or watts)) / 2 * (now - self._time)
+        self._time, self._watts = now, watts
+        if not watts or (counted or 0) < 0:
+            self._integrated = None
+        elif self._integrated is None:
+            self._integrated = 0.0 if counted is not None else None
+        else:
+            self._integrated += integrated
+            # A counter that loses enough never moves.
+            stuck = self._integrated > watts * _SPARING_SECONDS
+            if counted or (counted is not None and stuck):
+                self._compare(counted, self._integrated, watts)
+                self._integrated = 0.0
+        if counted is None or (watts and mode not in _FROM_COUNTER):
             return integrated
-
-        millijoules: int = self._call(self._nvml.nvmlDeviceGetTotalEnergyConsumption, self._board)
-        counted = (millijoules - self._millijoules) / 1e3
-        self._time, self._watts, self._millijoules = now, watts, millijoules
         if counted < 0:
             raise LostReadingError("the counter went down, as it does when the driver is reloaded")
-        if watts and integrated:
-            self._cross_check(now, counted, integrated, watts)
         return counted
 
-    def _cross_check(self, now: float, counted: float, integrated: float, watts: float) -> None:
-        """Widen the bounds for as long as the card's two sensors tell different stories."""
-        self._checked.append((counted, integrated, watts))
-        if now - self._check_start < _CROSS_CHECK_SECONDS:
-            return
-        counts, integrals, powers = zip(*self._checked, strict=True)
-        self._checked, self._check_start = [], now
-        counted, integrated = sum(counts), sum(integrals)
-        # Averaged power trails the counter through every change of load, which is no fault.
-        trailing = (max(powers) - min(powers)) * _POWER_AVERAGE_SECONDS
-        ratio, notes = 1.0, self._standing_notes
-        if counted and abs(integrated - counted) > 2 * SENSOR_ERROR * counted + trailing:
-            ratio = integrated / counted
-            notes += (
-                f"the card's counter ({counted:.0f} J) and its integrated power "
-                f"({integrated:.0f} J) disagreed lately, so the bounds cover both",
-            )
-        self.notes = notes
-        low, high = Meter.error_factors
-        self.error_factors = (low * min(ratio, 1), high * max(ratio, 1))
+    def _read_counter(self, now: float) -> float:
+        millijoules: int = self._call(self._nvml.nvmlDeviceGetTotalEnergyConsumption, self._board)
+        counted = (millijoules - self._millijoules) / 1e3
+        self._millijoules, self._counter_time = millijoules, now
+        return counted
 
-    def _read_watts(self) -> float | None:
-        milliwatts = self._optional(self._nvml.nvmlDeviceGetPowerUsage)
-        return None if milliwatts is None else milliwatts / 1e3
+    def _compare(self, counted: float, integrated: float, watts: float) -> None:
+        if counted > integrated + 2 * MOST_CARD_WATTS * _SPARING_SECONDS:
+            return  # a jump, which says nothing of the steps around it
+        gap = self._check.add(counted, integrated, watts)
+        if gap and not gap.counted and self._mode is _Mode.SPARING:
+            self.error_factors = Meter.error_factors
+            self._enter(_Mode.POWER, "the card's counter stands still, so its power was integrated")
+        elif gap:
+            self._distrust(gap)
+        elif self._mode is _Mode.TRIAL and self._check.agrees():
+            # Power had yet to show the last of any rise since the start, and now never will.
+            self.missed_joules += max(watts - self._first_watts, 0.0) * POWER_AVERAGE_SECONDS
+            self._enter(_Mode.COUNTER)
+        elif self._mode is _Mode.SPARING and self._ratios != [1] and self._check.agrees():
+            self._ratios = [1.0]
+            self.error_factors = 1 - 2 * SENSOR_ERROR, 1 + 2 * SENSOR_ERROR
+            self.notes = (
+                *self._standing_notes,
+                "the card's counter loses energy when it is polled, so its power was integrated",
+            )
+
+    def _distrust(self, gap: Gap) -> None:
+        """Until it is known which sensor is right, the bounds cover both, whichever was used."""
+        if self._mode is _Mode.COUNTER:
+            # The gap began when the counter's lead, of up to a second, had been used up.
+            shortfall = max(gap.integrated - gap.counted, 0.0)
+            self.missed_joules += shortfall + gap.peak_watts * POWER_AVERAGE_SECONDS
+            self.missed_at = self._time
+        ratios = [*self._ratios, max(gap.counted / gap.integrated, 1 / _WIDEST_FACTOR)]
+        self._ratios = least, most = [min(ratios), max(ratios)]
+        self.error_factors = (1 - SENSOR_ERROR) * least / most, (1 + SENSOR_ERROR) * most / least
+        self._enter(
+            _Mode.SPARING if self._mode in (_Mode.TRIAL, _Mode.COUNTER) else _Mode.DISPUTED,
+            f"the card's counter ({gap.counted:.0f} J) and its integrated power "
+            f"({gap.integrated:.0f} J) disagreed, so the bounds cover both",
+        )
+
+    def _read_watts(self) -> float:
+        """Zero if the card does not say."""
+        milliwatts: int = self._optional(self._nvml.nvmlDeviceGetPowerUsage) or 0
+        return milliwatts / 1e3
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -1,6 +1,5 @@
 """Finding the machine's meters at start-up, and opening the ledger on them."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +8,13 @@ from joulewire_service.energy import model
 from joulewire_service.energy.attribution import Account
 from joulewire_service.energy.ledger import Ledger
 from joulewire_service.energy.meter import MeterError
-from joulewire_service.energy.nvml import NvmlMeter
+from joulewire_service.energy.nvml import MOST_CARD_WATTS, NvmlMeter
 from joulewire_service.energy.rapl import RaplMeter
 from joulewire_service.energy.sampler import Sampler
 from joulewire_service.messages.usage import CPU, Device
 
-# For a card that does not tell its power limit.
-_CARD_HEADROOM_WATTS = 1000.0
+# The rating of the largest server processors. The model's watts are a mean, and bound nothing.
+_MOST_PACKAGE_WATTS = 500.0
 _FIRST_READING_SECONDS = 0.6
 
 
@@ -33,8 +32,8 @@ def open_ledger(
     cpu_model = model.cpu_model(cpu_watts)
     meters: dict[Device, Account | str] = {}
     try:
-        full_load_watts = (cpu_model.watts or 0) * (os.cpu_count() or 1)
-        meters[CPU] = Account(RaplMeter(powercap_dir), model.UNCERTAINTY * full_load_watts)
+        rapl = RaplMeter(powercap_dir)
+        meters[CPU] = Account(rapl, _MOST_PACKAGE_WATTS * rapl.packages)
     except MeterError as error:
         meters[CPU] = str(error)
     boards: dict[str, Account] = {}
@@ -60,7 +59,7 @@ def _open_card(device: Device, boards: dict[str, Account]) -> Account | str:
         if meter.board_uuid in boards:
             meter.close()
         else:
-            boards[meter.board_uuid] = Account(meter, _CARD_HEADROOM_WATTS)
+            boards[meter.board_uuid] = Account(meter, MOST_CARD_WATTS)
     except MeterError as error:
         return str(error)
     return boards[meter.board_uuid]

@@ -1,6 +1,7 @@
 """The processor's and the memory's energy counters, through Linux's powercap tree."""
 
 import re
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class _Zone(NamedTuple):
     name: str
     counter: Path
     range_microjoules: int | None
+    package: str  # "package-0", for each of its dies and their memory too
 
 
 class RaplMeter(Meter):
@@ -27,14 +29,24 @@ class RaplMeter(Meter):
 
     def __init__(self, powercap_dir: Path) -> None:
         self._zones = _find_zones(powercap_dir)
-        self._previous = self._read_counters()
-        self.detail = "counts " + ", ".join(zone.name for zone in self._zones)
+        self.packages = len({zone.package for zone in self._zones if zone.name != "dram"})
+        # Some processors list one counter once for each die. These pairs may be such mirrors.
+        self._pairs = [
+            (first, second)
+            for first, second in combinations(self._zones, 2)
+            if first.package == second.package and (first.name == "dram") == (second.name == "dram")
+        ]
+        self._drop_mirrors()
+        self._previous = dict(zip(self._zones, _read_counters(self._zones), strict=True))
 
     def read(self) -> float:
-        current = self._read_counters()
+        if self._pairs:
+            self._drop_mirrors()
+        current = dict(zip(self._zones, _read_counters(self._zones), strict=True))
         previous, self._previous = self._previous, current
         microjoules = 0
-        for zone, before, after in zip(self._zones, previous, current, strict=True):
+        for zone, after in current.items():
+            before = previous[zone]
             microjoules += after - before
             if after < before:
                 if zone.range_microjoules is None or zone.range_microjoules < before:
@@ -42,16 +54,27 @@ class RaplMeter(Meter):
                 microjoules += zone.range_microjoules
         return microjoules / 1e6
 
-    def _read_counters(self) -> list[int]:
-        try:
-            return [int(zone.counter.read_bytes()) for zone in self._zones]
-        except PermissionError as error:
-            raise MeterError(
-                f"permission denied on {error.filename}; since Linux 5.10 only root may read "
-                "energy_uj, so grant the server's user read access to those files"
-            ) from None
-        except (OSError, ValueError) as error:
-            raise MeterError(f"an energy_uj file cannot be read: {error}") from None
+    def _drop_mirrors(self) -> None:
+        """A mirror, read between two reads of its original, lies between them."""
+        for first, second in self._pairs.copy():
+            before, between, after = _read_counters([first, second, first])
+            if before <= after and (between or after):  # neither a wrap, nor yet to start
+                self._pairs.remove((first, second))
+                if before <= between <= after and second in self._zones:
+                    self._zones.remove(second)
+        self.detail = "counts " + ", ".join(zone.name for zone in self._zones)
+
+
+def _read_counters(zones: list[_Zone]) -> list[int]:
+    try:
+        return [int(zone.counter.read_bytes()) for zone in zones]
+    except PermissionError as error:
+        raise MeterError(
+            f"permission denied on {error.filename}; since Linux 5.10 only root may read "
+            "energy_uj, so grant the server's user read access to those files"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise MeterError(f"an energy_uj file cannot be read: {error}") from None
 
 
 def _find_zones(powercap_dir: Path) -> list[_Zone]:
@@ -69,8 +92,14 @@ def _find_zones(powercap_dir: Path) -> list[_Zone]:
             f"a zone under {powercap_dir} cannot be read: {error}; in a container, mount "
             "/sys/devices/virtual/powercap read-only and name it with --powercap-dir"
         ) from None
+    by_folder = {path.name: name for path, name in names.items()}
+
+    def package(path: Path) -> str:
+        top = ":".join(path.name.split(":")[:2])
+        return by_folder.get(top, top).partition("-die-")[0]
+
     zones = [
-        _Zone(name, path / "energy_uj", _read_range(path))
+        _Zone(name, path / "energy_uj", _read_range(path), package(path))
         for path, name in names.items()
         if _COUNTED_NAME.fullmatch(name)
     ]

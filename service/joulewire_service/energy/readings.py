@@ -5,15 +5,15 @@ writer, and `readings` is only appended to or replaced whole.
 """
 
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from joulewire_service.energy.idle import IdlePower, Interval
 
 # A job's use of the device: its start, its end, and the share of the device it was charged for.
 Span = tuple[float, float, float]
 
 MOST_READINGS = 4096
-_IDLE_READINGS = 10
 # Below this, a job's energy drowns in the noise of an interval's idle power.
 _LEAST_TELLING_SECONDS = 0.002
 _MEMORY_SECONDS = 0.2
@@ -32,6 +32,7 @@ class Reading(NamedTuple):
     # What a job would have been charged had it run all the time, and the idle part of that.
     charge_joules: float = 0.0
     idle_charge_joules: float = 0.0
+    guessed_joules: float = 0.0  # the part of `joules` that stands in for lost readings
 
 
 class History:
@@ -46,7 +47,7 @@ class History:
         self._limit_watts = limit_watts
         self._headroom_watts = headroom_watts
         self._peak_watts = 0.0
-        self._quiet: deque[tuple[float, float]] = deque(maxlen=_IDLE_READINGS)
+        self._idle = IdlePower()
         self._last_busy = float("-inf")
         self._learned_seconds = 0.0
 
@@ -57,23 +58,24 @@ class History:
         joules: float | None,
         ended: Sequence[Span],
         running_since: Sequence[float],
-    ) -> float:
-        """Add a reading (None: a lost one). Returns the joules that were the ended jobs' share."""
+    ) -> tuple[float, float]:
+        """Add a reading (None: a lost one). Returns the ended jobs' joules, and nobody's."""
         if not self.readings or (joules is None and not self.ceiling_watts):
             self.readings = [Reading(time, blur_seconds)]
-            return 0.0
+            return 0.0, 0.0
         last = self.readings[-1]
         seconds = time - last.time
         blur = blur_seconds + last.blur_seconds
         spans = [*ended, *((start, time, 1.0) for start in running_since)]
         self._last_busy = max([self._last_busy, *(end for _, end, _ in spans)])
+        job_seconds, busy_seconds, _ = _occupancy(spans, last.time, time)
         lost = joules is None
         if joules is None:
             joules = self.idle_watts * seconds
         else:
-            self._learn_range(joules, seconds, blur, quiet=self._last_busy < last.time - blur)
+            interval = Interval(joules, seconds, blur, busy_seconds)
+            self._learn_range(interval, quiet=self._last_busy < last.time - blur)
 
-        job_seconds, busy_seconds, _ = _occupancy(spans, last.time, time)
         ended_seconds, _, charged_seconds = _occupancy(ended, last.time, time)
         watts = idle_watts = 0.0
         if job_seconds:
@@ -96,24 +98,21 @@ class History:
                 last.lost_seconds + seconds * lost,
                 last.charge_joules + watts * seconds,
                 last.idle_charge_joules + idle_watts * seconds,
+                last.guessed_joules + joules * lost,
             )
         )
         if len(self.readings) > MOST_READINGS:
             self.readings = _thin(self.readings, min(running_since, default=time))
-        return watts * ended_seconds
+        return watts * ended_seconds, joules - watts * job_seconds
 
-    def _learn_range(self, joules: float, seconds: float, blur: float, *, quiet: bool) -> None:
-        if quiet:
-            self._quiet.append((joules, seconds))
-            self.idle_watts = sum(j for j, _ in self._quiet) / sum(s for _, s in self._quiet)
-            self.floor_watts = min(j / s for j, s in self._quiet)
-        elif not self._quiet:
-            # Never yet seen at rest: the least that it has drawn is too high, but all there is.
-            self.idle_watts = min(self.idle_watts or joules / seconds, joules / seconds)
+    def _learn_range(self, interval: Interval, *, quiet: bool) -> None:
+        self._idle.learn(interval, quiet=quiet)
+        self.idle_watts, self.floor_watts = self._idle.watts, self._idle.floor_watts
+        joules, seconds, blur, _ = interval
         self._peak_watts = max(self._peak_watts, joules / (seconds + blur))
-        guess = self.idle_watts + max(
-            self._headroom_watts, 2 * (self._peak_watts - self.idle_watts)
-        )
+        # Jobs that fill little of an interval draw far more than its mean.
+        seen_watts = max(self._peak_watts - self.idle_watts, self.short_job_watts)
+        guess = self.idle_watts + max(self._headroom_watts, 2 * seen_watts)
         self.ceiling_watts = max(self._limit_watts or guess, self._peak_watts, self.idle_watts)
 
     def _learn_short_jobs(self, watts: float, seconds: float) -> None:

@@ -9,6 +9,10 @@ from joulewire_service.messages.usage import CPU, Device, Stopwatch, Usage, Wind
 from tests.support.simulated_device import GPU, Job, Simulation
 
 TPU = Device("tpu", "TPU v5")
+ARM = (
+    "processor\t: 0\nBogoMIPS\t: 243.75\nFeatures\t: fp asimd\nCPU implementer\t: {}\n"
+    "CPU architecture: 8\nCPU variant\t: 0x3\nCPU part\t: {}\nCPU revision\t: 1\n"
+)
 
 
 @pytest.fixture
@@ -71,6 +75,12 @@ def test_the_operator_can_model_an_accelerator(modelled):
         ("vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143\n", 4.16),
         ("vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 17\n", 2.28),
         ("vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 33\n", 3.5),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel\t\t: 2\n", 8.96),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\nmodel\t\t: 68\n", 3.5),  # a Ryzen
+        ("vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 207\n", 4.48),
+        *[(ARM.format("0x41", part), 1.69) for part in ("0xd0c", "0xd40", "0xd4f")],
+        (ARM.format("0x41", "0xd08"), 3.5),  # a Raspberry Pi 4
+        (ARM.format("0x61", "0xd0c"), 3.5),  # each maker numbers its own parts
         ("processor\t: 0\nCPU implementer\t: 0x41\n", 3.5),
         (None, 3.5),
     ],

@@ -75,11 +75,21 @@ def test_a_card_without_a_counter_has_its_power_integrated(monkeypatch):
     assert any("integrated" in note for note in job.energy.notes)
 
 
+def test_a_card_whose_counter_stands_still_has_its_power_integrated(monkeypatch):
+    simulation = Simulation(monkeypatch, power_seconds=1)
+    simulation.publish = lambda: None
+    simulation.advance(8)
+    job = simulation.run(Job(10, 200))
+    assert job.is_within_bounds
+    assert job.component.high_joules < 1.3 * job.true_joules
+    assert any("stands still" in note for note in job.energy.notes)
+
+
 def test_a_counter_that_disagrees_with_power_widens_the_bounds(monkeypatch):
     simulation = Simulation(monkeypatch)
     simulation.gain = 187 / 327
     publish_power(simulation)
-    simulation.advance(6)
+    simulation.advance(10)
     job = simulation.run(Job(10, 200))
     assert job.component.joules < 0.6 * job.true_joules
     assert job.is_within_bounds

@@ -1,6 +1,9 @@
 """RAPL and its faults, on a fake powercap tree."""
 
+import contextlib
+import itertools
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from joulewire_service.energy.meter import MeterError
 from joulewire_service.energy.rapl import RaplMeter
 from joulewire_service.energy.sampler import Sampler
 from joulewire_service.messages.usage import CPU, MeterStatus, Usage, Window
+from tests.support.servers import wait_until
 
 RANGE_JOULES = 262_143
 
@@ -106,6 +110,47 @@ def test_each_package_and_its_memory_are_counted_once(tmp_path, layout):
     for zone, joules in steps:
         zone.add(joules)
     assert meter.read() == 1 + 8 + 16 + 32
+
+
+@pytest.mark.parametrize("start_joules", [0, 5000])
+@pytest.mark.parametrize("mirrored", [True, False])
+def test_dies_that_mirror_one_counter_are_counted_once(tmp_path, mirrored, start_joules):
+    zones = []
+    for number in range(6):
+        package, die = divmod(number, 3)
+        joules = 10 if mirrored else 10 + die
+        zones.append(
+            (Zone(tmp_path / f"intel-rapl:{number}", f"package-{package}-die-{die}"), joules)
+        )
+        zones.append((Zone(tmp_path / f"intel-rapl:{number}:0", "dram"), joules))
+    for zone, joules in zones:
+        zone.add(start_joules * joules)
+    meter = RaplMeter(tmp_path)
+    for _ in range(3):
+        for zone, joules in zones:
+            zone.add(joules)
+        assert meter.read() == (40 if mirrored else 132)
+    assert ("die-1" in meter.detail) != mirrored
+
+
+def test_a_mirror_is_found_though_its_counter_moves_between_two_reads(tmp_path, monkeypatch):
+    for die in range(2):
+        Zone(tmp_path / f"intel-rapl:{die}", f"package-0-die-{die}")
+    counter = itertools.count(10**9, 61)
+    monkeypatch.setattr(Path, "read_bytes", lambda _: b"%d" % next(counter))
+    assert RaplMeter(tmp_path).detail == "counts package-0-die-0"
+
+
+def test_the_first_short_job_is_within_bounds_whatever_the_models_watts(tmp_path, monkeypatch):
+    zone, read = Zone(tmp_path / "intel-rapl:0", "package-0"), RaplMeter.read
+    monkeypatch.setattr(RaplMeter, "read", lambda meter: zone.add(2) or read(meter))
+    ledger = open_ledger([CPU], powercap_dir=tmp_path, cpu_watts=0.1, accelerator_watts=None)
+    with contextlib.closing(ledger):
+        wait_until(lambda: ledger.describe()[0].live)
+        scope, now = ledger.begin(), time.monotonic()
+        energy = ledger.finish(scope, Usage(CPU, Window(now, now + 0.001, 0.001)), 0)
+    assert energy.method == "attributed"
+    assert energy.low_joules < 400 * 0.001 < energy.high_joules
 
 
 def test_permission_denied_falls_back_to_the_model_and_says_why(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ class Matmul:
     """A large product on the only card."""
 
     platform, size, long_seconds = "gpu", 8192, 8
+    settle_seconds = 5  # for the meter to learn whether this card's counter can be polled
 
     def __init__(self):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -70,6 +71,7 @@ class SimulatedMatmul(Matmul):
     """A call takes 10 ms, however busy the CPU is."""
 
     platform, size, long_seconds = "cpu", 8, 3
+    settle_seconds = 1
 
     def _call(self, count):
         end = time.monotonic() + count * 0.01
@@ -94,11 +96,12 @@ def matmul(request):
 
 @pytest.fixture
 def ledger(matmul, tmp_path):
-    time.sleep(1)
     # With no watts for the host, every figure is the card's alone.
     ledger = open_ledger(
         [matmul.device], powercap_dir=tmp_path, cpu_watts=0, accelerator_watts=None
     )
+    time.sleep(matmul.settle_seconds)
+    print(ledger.describe())
     yield ledger
     ledger.close()
 
