@@ -31,7 +31,7 @@ class Row(Candidate):
     calls: int
     seconds: float
     joules: float | None
-    # Half the range of the batches' figures; None if there was time for one batch only.
+    # How far noise may have moved `joules`, at 95%; None if there was time for one batch only.
     spread_joules: float | None
     low_joules: float | None
     high_joules: float | None

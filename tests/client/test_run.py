@@ -266,6 +266,18 @@ def test_a_profile_ranks_the_precisions(client):
     assert profile.best.joules == min(row.joules for row in profile.rows if row.error <= 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "precisions"), [("f8", ["native", "float32"]), ("f4", ["native", "float64"])]
+)
+def test_a_profile_has_one_row_for_the_same_work(client, dtype, precisions):
+    def damped(x):
+        return jw.fori_loop(0, 3, lambda _, y: np.tanh(y) * 0.5, x)
+
+    profile = client.profile(damped, np.ones(4, dtype))
+    assert [row.precision for row in profile.rows if row.executor == "xla"] == precisions
+    assert any("the same work as native" in note and "bfloat16" in note for note in profile.notes)
+
+
 def test_a_profile_loses_only_the_rows_that_fail(client):
     nearly_singular = np.array([[1, 1], [1, 1 + 1e-10]])
     profile = client.profile(np.linalg.inv, nearly_singular)

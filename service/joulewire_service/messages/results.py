@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from joulewire_protocol.errors import JoulewireError, from_code
-from joulewire_protocol.options import ExecutorName
+from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.reports import Checked
 from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, DtypeName, Shape, TensorType
 from joulewire_service.messages.tasks import Compared
@@ -132,6 +132,7 @@ class Trial(_Result, frozen=True):
 class ProfileBegun(_Result, frozen=True):
     executors: tuple[ExecutorName, ...]  # those that are to be measured
     notes: tuple[str, ...]
+    as_native: tuple[Precision, ...] = ()  # the precisions that change nothing in this call
 
 
 class StepDone(_Result, frozen=True):

@@ -3,9 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from statistics import median
-from typing import NamedTuple, Protocol, get_args
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import median, stdev
+from typing import NamedTuple, Protocol
 
 from joulewire_protocol.errors import (
     DeadlineError,
@@ -15,7 +17,7 @@ from joulewire_protocol.errors import (
 )
 from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.profiles import Failure, Profile, Row
-from joulewire_protocol.reports import Method
+from joulewire_protocol.totals import weakest
 from joulewire_service.energy import Ledger
 from joulewire_service.messages.results import Trial
 from joulewire_service.messages.usage import Device, Energy, Usage
@@ -23,7 +25,10 @@ from joulewire_service.messages.usage import Device, Energy, Usage
 # Long enough to hold ten whole updates of a counter that moves every 100 ms.
 _METERED_SECONDS = 1.5
 _MODELLED_SECONDS = 0.1
-_BATCHES = 3
+_METERED_BATCHES = 3
+_MODELLED_BATCHES = 5
+# Student's t for a 95% interval, by the number of batches.
+_STUDENT_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}
 _PILOT_SECONDS = 0.02
 _IDLE_SECONDS = 1.3
 _SHORTEST_CALL_SECONDS = 1e-6
@@ -54,6 +59,22 @@ class _Batch(NamedTuple):
     energy: Energy
 
 
+@dataclass
+class _Candidate:
+    executor: ExecutorName
+    precision: Precision
+    trial: Trial
+    call_seconds: float
+    batch_seconds: float
+    wanted_batches: int
+    batches: list[_Batch] = field(default_factory=list)
+
+    @property
+    def calls(self) -> int:
+        """Of its next batch."""
+        return max(math.ceil(self.batch_seconds / self.call_seconds), 1)
+
+
 async def profile(
     ledger: Ledger,
     candidates: Sequence[tuple[ExecutorName, Precision]],
@@ -66,28 +87,49 @@ async def profile(
     clock: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
 ) -> Profile:
-    """Measure each candidate in turn, giving it an equal part of the time that is left.
+    """Give each candidate one batch, then the next, so that a drift in the machine touches all.
 
-    `on_progress` gets the number of candidates done, their total, and what is happening now.
+    `on_progress` gets the work done in candidates' worth, their total, and what is happening now.
     """
     bench = _Bench(ledger, runner, clock, sleep, time_limit_seconds, spent_seconds)
-    rows, failures = [], []
+    running: dict[tuple[ExecutorName, Precision], _Candidate] = {}
+    failures: list[Failure] = []
     total = len(candidates)
-    for done, (executor, precision) in enumerate(candidates):
+
+    def tell(step: str) -> None:
+        done = sum(len(each.batches) / each.wanted_batches for each in running.values())
+        on_progress(len(failures) + int(done), total, step)
+
+    @contextmanager
+    def failing_alone(executor: ExecutorName, precision: Precision) -> Iterator[None]:
         try:
-            on_progress(done, total, f"warming up {executor} {precision}")
-            trial = await bench.warm_up(executor, precision)
-            if bench.lacks_idle_power(trial.device):
-                on_progress(done, total, "reading idle power")
-                await bench.read_idle_power(trial.device)
-            on_progress(done, total, f"repeating {executor} {precision}")
-            rows.append(await bench.measure(executor, precision, trial, total - done))
+            yield
         except (DeviceLostError, WorkerLostError):
             raise
         except JoulewireError as error:
+            running.pop((executor, precision), None)
             failures.append(
                 Failure(executor=executor, precision=precision, code=error.code, reason=str(error))
             )
+
+    # A first batch follows its warm-up at once, so that a slow warm-up costs no earlier row.
+    for place, (executor, precision) in enumerate(candidates):
+        with failing_alone(executor, precision):
+            tell(f"warming up {executor} {precision}")
+            trial = await bench.warm_up(executor, precision)
+            if bench.lacks_idle_power(trial.device):
+                tell("reading idle power")
+                await bench.read_idle_power(trial.device)
+            tell(f"repeating {executor} {precision}")
+            candidate = await bench.plan(executor, precision, trial, total - place)
+            running[executor, precision] = candidate
+            await bench.run_batch(candidate)
+    while due := [each for each in running.values() if bench.is_due(each)]:
+        for candidate in filter(bench.is_due, due):  # each batch leaves less time for the next
+            with failing_alone(candidate.executor, candidate.precision):
+                tell(f"repeating {candidate.executor} {candidate.precision}")
+                await bench.run_batch(candidate)
+    rows = [_summarise(each) for each in running.values()]
     on_progress(total, total, "done")
     best, notes = _rank(rows, tolerance)
     return Profile(
@@ -130,9 +172,9 @@ class _Bench:
         await self._sleep(max(min(_IDLE_SECONDS, self._seconds_left() / 10), 0.0))
         self.idle_watts |= self._ledger.idle_watts(device)
 
-    async def measure(
+    async def plan(
         self, executor: ExecutorName, precision: Precision, trial: Trial, candidates_left: int
-    ) -> Row:
+    ) -> _Candidate:
         call_seconds = max(trial.seconds, _SHORTEST_CALL_SECONDS)
         self._require(call_seconds)
         if call_seconds < _PILOT_SECONDS / 2:
@@ -147,16 +189,18 @@ class _Bench:
         batch_seconds = min(wanted_seconds, budget_seconds)
         if metered and batch_seconds < wanted_seconds:
             self.notes.append(f"{self._limit} cut batches short; {MORE_TIME}")
-        ends = self._clock() + budget_seconds
-        batches: list[_Batch] = []
-        for _ in range(_BATCHES):
-            calls = max(math.ceil(batch_seconds / call_seconds), 1)
-            if batches and self._clock() + calls * call_seconds > ends:
-                break
-            batches.append(await self._repeat(executor, precision, calls))
-            call_seconds = max(batches[-1].seconds / calls, _SHORTEST_CALL_SECONDS)
-        self.notes += [note for batch in batches for note in batch.energy.notes]
-        return _summarise(executor, precision, trial, batches)
+        batches = _METERED_BATCHES if metered else _MODELLED_BATCHES
+        return _Candidate(executor, precision, trial, call_seconds, batch_seconds, batches)
+
+    def is_due(self, candidate: _Candidate) -> bool:
+        fits = candidate.calls * candidate.call_seconds <= self._seconds_left()
+        return fits and len(candidate.batches) < candidate.wanted_batches
+
+    async def run_batch(self, candidate: _Candidate) -> None:
+        batch = await self._repeat(candidate.executor, candidate.precision, candidate.calls)
+        candidate.batches.append(batch)
+        candidate.call_seconds = max(batch.seconds / batch.calls, _SHORTEST_CALL_SECONDS)
+        self.notes += batch.energy.notes
 
     async def _repeat(self, executor: ExecutorName, precision: Precision, calls: int) -> _Batch:
         usage, energy = await self._runner.repeat(executor, precision, calls)
@@ -170,30 +214,36 @@ class _Bench:
             raise DeadlineError(f"it did not fit in {self._limit}; {MORE_TIME}")
 
 
-def _summarise(
-    executor: ExecutorName, precision: Precision, trial: Trial, batches: Sequence[_Batch]
-) -> Row:
-    def per_call(field: str) -> list[float]:
-        totals = [(getattr(batch.energy, field), batch.calls) for batch in batches]
+def _summarise(candidate: _Candidate) -> Row:
+    trial, batches = candidate.trial, candidate.batches
+
+    def per_call(name: str) -> list[float]:
+        totals = [(getattr(batch.energy, name), batch.calls) for batch in batches]
         return [] if any(j is None for j, _ in totals) else [j / calls for j, calls in totals]
 
     figures = per_call("joules")
     joules = median(figures) if figures else None
     return Row(
-        executor=executor,
-        precision=precision,
+        executor=candidate.executor,
+        precision=candidate.precision,
         device=trial.device.name,
         calls=sum(batch.calls for batch in batches),
         seconds=median(batch.seconds / batch.calls for batch in batches),
         joules=joules,
-        spread_joules=(max(figures) - min(figures)) / 2 if len(figures) > 1 else None,
+        spread_joules=_spread(figures) if len(figures) > 1 else None,
         low_joules=min(per_call("low_joules"), default=None),
         high_joules=max(per_call("high_joules"), default=None),
         gflop_per_joule=trial.flops / joules / 1e9 if joules and trial.flops is not None else None,
-        # The weakest of the batches' methods.
-        method=max((batch.energy.method for batch in batches), key=get_args(Method).index),
+        method=weakest(batch.energy.method for batch in batches),
         error=float(trial.error),
     )
+
+
+def _spread(figures: Sequence[float]) -> float:
+    """A 95% interval about the median, widened if need be to hold every batch."""
+    middle, count = median(figures), len(figures)
+    interval = _STUDENT_T[count] * stdev(figures) / math.sqrt(count)
+    return max(interval, *(abs(each - middle) for each in figures))
 
 
 def _rank(rows: Sequence[Row], tolerance: float | None) -> tuple[Row | None, list[str]]:

@@ -40,16 +40,19 @@ async def run_profile(
         tasks.BeginProfile(task.request_id, task.program, task.codec, limit_seconds, *options)
     )
     assert isinstance(begun, ProfileBegun)
+    notes = begun.notes
+    if same := [each for each in precisions if each in begun.as_native]:
+        notes += (f"the same work as native, so given no rows of their own: {', '.join(same)}",)
     profile = await benchmark.profile(
         ledger,
-        _candidates(begun.executors, precisions),
+        _candidates(begun.executors, [each for each in precisions if each not in same]),
         _Runner(task.request_id, step),
         tolerance=task.tolerance,
         time_limit_seconds=task.time_limit_seconds,
         on_progress=lambda *progress: on_progress(Progress(*progress)),
         spent_seconds=time.monotonic() - start,
     )
-    return profile.model_copy(update={"notes": (*begun.notes, *profile.notes)})
+    return profile.model_copy(update={"notes": (*notes, *profile.notes)})
 
 
 def _candidates(

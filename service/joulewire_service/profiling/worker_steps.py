@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class ProfileRun:
             program.outline.require_fit(arrays)
             executors.append("onnxruntime")
         note: str | None
+        as_native: tuple[Precision, ...] = ()
         try:
             self._call = bind(program, self._inputs)
         except UnsupportedError as error:
@@ -68,7 +70,18 @@ class ProfileRun:
             self._host.end_preparing()
             executors += "xla", "reference"
             note = self._compute_expected(step.limit_seconds)
-        return ProfileBegun(tuple(executors), (note,) if note else ())
+            as_native = self._precisions_as_native()
+        return ProfileBegun(tuple(executors), (note,) if note else (), as_native)
+
+    def _precisions_as_native(self) -> tuple[Precision, ...]:
+        graph, types = self._call.graph, self._call.types
+        others: list[Precision] = [each for each in get_args(Precision) if each != "native"]
+        rewritten = {each: with_precision(graph, types, each) for each in others}
+        return tuple(
+            precision
+            for precision, block in rewritten.items()
+            if (block.nodes, block.outputs) == (graph.nodes, graph.outputs)
+        )
 
     def _compute_expected(self, limit_seconds: float) -> str | None:
         """Gives a note if there was no time, in which case every error is NaN."""

@@ -115,6 +115,50 @@ def test_best_is_the_cheapest_within_the_tolerance(simulation, tolerance, best):
     assert "rests on the model" not in notes
 
 
+class Noisy(Program):
+    """The machine slows by 30% in a second, and each batch's pace is also off at random."""
+
+    def _calls(self, precision, count):
+        drift = 1 + 0.3 * (self.simulation.now - 1000)
+        return super()._calls(precision, count * drift * self.simulation.random.gauss(1, 0.08))
+
+
+def test_spreads_cover_noise_and_drift(monkeypatch):
+    apart = 0
+    for seed in range(100):
+        call = (1e-3, 50, 0)
+        first, second = (
+            Noisy(Simulation(monkeypatch, seed), CPU, native=call, tf32=call).profile().rows
+        )
+        apart += abs(first.joules - second.joules) > first.spread_joules + second.spread_joules
+    assert apart <= 2
+
+
+def test_candidates_take_turns(simulation):
+    program = Program(simulation, native=(1e-3, 100, 0), tf32=(1e-3, 300, 0))
+    program.profile()
+    turns = [step.split()[-1] for _, _, step in program.progress if step.startswith("repeating")]
+    assert turns == ["native", "tf32"] * 3
+
+
+def test_a_candidate_that_fails_in_a_later_turn_costs_no_other_row(simulation):
+    class Failing(Program):
+        async def repeat(self, executor, precision, count):
+            if precision == "tf32" and self.simulation.now > 1008:
+                raise UnsupportedError("no more")
+            return await super().repeat(executor, precision, count)
+
+    result = Failing(simulation, tf32=(1e-3, 300, 0), native=(1e-3, 100, 0)).profile()
+    assert [row.name for row in result.rows] == ["xla native"]
+    assert [failure.name for failure in result.failures] == ["xla tf32"]
+
+
+def test_on_a_lossy_card_no_row_carries_the_power_of_the_one_before(monkeypatch):
+    simulation = Simulation(monkeypatch, power_seconds=1, loss_seconds=0.01)
+    rows = Program(simulation, native=(1e-3, 100, 0), tf32=(1e-3, 300, 0)).profile().rows
+    assert [row.joules for row in rows] == pytest.approx([0.1, 0.3], rel=0.05)
+
+
 def test_rows_too_close_to_tell_apart_are_named(simulation):
     program = Program(simulation, native=(1e-3, 200, 0), float32=(1.01e-3, 200, 0))
     assert any("too close" in note for note in program.profile().notes)
@@ -148,7 +192,7 @@ def test_a_failing_precision_costs_only_its_row(simulation):
         "unsupported",
         "no tf32 here",
     )
-    assert [done for done, _, _ in program.progress] == [0, 1, 1, 1, 2]
+    assert [done for done, _, _ in program.progress] == [0, 1, 1, 1, 1, 1, 2]
 
 
 @pytest.mark.parametrize("limit", [2, 5, 12])
@@ -163,6 +207,6 @@ def test_a_tight_time_limit_is_kept(simulation, limit):
 
 
 def test_a_call_that_cannot_be_repeated_in_time_loses_its_row(simulation):
-    result = Program(simulation, native=(1e-3, 200, 0), float64=(3, 200, 0)).profile(limit=10)
+    result = Program(simulation, native=(1e-3, 200, 0), float64=(4, 200, 0)).profile(limit=10)
     assert [row.precision for row in result.rows] == ["native"]
     assert "--profile-seconds" in result.failures[0].reason
