@@ -76,6 +76,8 @@ class Account:
         earned, spare = history.record(time, blur_seconds, joules, ended, running_since)
         most = spent + history.ceiling_watts * _ARREARS_SECONDS
         self._earned_joules = min(self._earned_joules + earned, most)
+        # Joules that were nobody's can settle a debt, but are not saved up.
+        most = max(self._earned_joules, spent)
         self._counted_joules = min(self._counted_joules + earned + spare, most)
         discount = max(spent - self._counted_joules, 0.0) / _REPAYMENT_SECONDS
         idle_watts = history.idle_watts
