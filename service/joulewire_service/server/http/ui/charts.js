@@ -197,7 +197,7 @@ export function dayChart(rows, since, today, width) {
   const first = Math.min(Date.parse(since ?? today), Date.parse(rows[0].key));
   const last = Math.max(Date.parse(today), Date.parse(rows.at(-1).key));
   const days = (last - first) / DAY_MS + 1;
-  const slot = (width - CHART.left - 16) / days;
+  const slot = (width - CHART.left - (days > 366 ? 32 : 16)) / days;
   const x = (ms) => CHART.left + ((ms - first) / DAY_MS + 0.5) * slot;
   const { y, top, grid } = verticalAxis(extentOf(rows), "J", width);
   const thickness = Math.min(slot * 0.7, 56);
@@ -215,9 +215,9 @@ export function dayChart(rows, since, today, width) {
       (slot > 6 || row.joules === null) && element("path.bounds", { d: bounds }),
     );
   });
-  const format = { timeZone: "UTC", month: "short", ...(days > 200 ? { year: "numeric" } : { day: "numeric" }) };
+  const format = { timeZone: "UTC", month: "short", day: "numeric", year: days > 366 ? "numeric" : undefined };
   const ticks = [];
-  for (let ms = last; ms >= first; ms -= Math.ceil(Math.max(64 / slot, days > 200 ? 31 : 1)) * DAY_MS) {
+  for (let ms = last; ms >= first; ms -= Math.ceil((format.year ? 96 : 64) / slot) * DAY_MS) {
     ticks.push(tick(x(ms), "middle", new Date(ms).toLocaleDateString("en", format)));
   }
   return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element("g", columns));
