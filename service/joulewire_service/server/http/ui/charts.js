@@ -200,7 +200,8 @@ export function dayChart(rows, since, today, width) {
   const slot = (width - CHART.left - (days > 366 ? 32 : 16)) / days;
   const x = (ms) => CHART.left + ((ms - first) / DAY_MS + 0.5) * slot;
   const { y, top, grid } = verticalAxis(extentOf(rows), "J", width);
-  const thickness = Math.min(slot * 0.7, 56);
+  const isDense = slot <= 6; // outlines and bounds would hide the hatching
+  const thickness = isDense ? slot : Math.min(slot * 0.7, 56);
   const columns = rows.map((row) => {
     const middle = x(Date.parse(row.key));
     const high = row.high_joules ?? Infinity;
@@ -212,7 +213,7 @@ export function dayChart(rows, since, today, width) {
       row.joules === null
         ? element("text", { x: middle, y: CHART.top - 3, "text-anchor": "middle" }, "?")
         : element(markOf(row), { x: middle - thickness / 2, width: thickness, y: y(row.joules), height: y(0) - y(row.joules) }),
-      (slot > 6 || row.joules === null) && element("path.bounds", { d: bounds }),
+      (!isDense || row.joules === null) && element("path.bounds", { d: bounds }),
     );
   });
   const format = { timeZone: "UTC", month: "short", day: "numeric", year: days > 366 ? "numeric" : undefined };
@@ -220,7 +221,7 @@ export function dayChart(rows, since, today, width) {
   for (let ms = last; ms >= first; ms -= Math.ceil((format.year ? 96 : 64) / slot) * DAY_MS) {
     ticks.push(tick(x(ms), "middle", new Date(ms).toLocaleDateString("en", format)));
   }
-  return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element("g", columns));
+  return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element(isDense ? "g.dense" : "g", columns));
 }
 
 // Jobs and devices
