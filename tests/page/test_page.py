@@ -244,6 +244,9 @@ def test_modelled_figures_are_marked_and_unknown_ones_are_never_zero(page, team,
     expect(tile(page, "Mean")).to_have_text("≈ 21 W")  # of the steps in which all is known
     for method in "measured", "modelled":
         expect(page.locator(f"#power-chart .area.{method}")).to_have_count(2)  # with a gap between
+    page.get_by_label("Year").check()
+    expect(page.locator("#day-chart .merged.modelled")).to_have_css("fill", 'url("#hatch")')
+    expect(page.locator("#day-chart")).to_contain_text("?")
 
 
 class TestWithJobs:

@@ -134,7 +134,7 @@ function boundsOf({ low_joules, high_joules }) {
 }
 
 const methodOf = (row) => (row.method === "unavailable" ? "a device has no meter or model" : row.method);
-const markOf = (row) => `rect.mark.${METHODS.find((each) => each === row.method)}${row.key === IDLE ? ".idle" : ""}`;
+const markOf = (row) => `rect.mark.${row.method}${row.key === IDLE ? ".idle" : ""}`;
 // The server leaves CO2 and cost out if it has no rate, and may do so if the joules are unknown.
 const isRated = (rows, field) => rows.some((row) => row[field] != null);
 
@@ -200,9 +200,13 @@ export function dayChart(rows, since, today, width) {
   const slot = (width - CHART.left - (days > 366 ? 32 : 16)) / days;
   const x = (ms) => CHART.left + ((ms - first) / DAY_MS + 0.5) * slot;
   const { y, top, grid } = verticalAxis(extentOf(rows), "J", width);
-  const isDense = slot <= 6; // outlines and bounds would hide the hatching
-  const thickness = isDense ? slot : Math.min(slot * 0.7, 56);
-  const columns = rows.map((row) => {
+  const thickness = Math.min(slot * 0.7, 56);
+  // Narrow days merge into one shape for each method: outlines and bounds would hide the hatching.
+  const isMerged = (row) => slot <= 6 && row.joules !== null;
+  const outline = (row) => `M${x(Date.parse(row.key)) - slot / 2},${y(0)}V${y(row.joules)}h${slot}V${y(0)}Z`;
+  const merged = Object.entries(Object.groupBy(rows.filter(isMerged), (row) => row.method)).map(([method, alike]) =>
+    element(`path.mark.merged.${method}`, { d: alike.map(outline).join("") }));
+  const columns = rows.filter((row) => !isMerged(row)).map((row) => {
     const middle = x(Date.parse(row.key));
     const high = row.high_joules ?? Infinity;
     const cap = (joules) => `M${middle - 3},${y(joules)}h6`;
@@ -213,7 +217,7 @@ export function dayChart(rows, since, today, width) {
       row.joules === null
         ? element("text", { x: middle, y: CHART.top - 3, "text-anchor": "middle" }, "?")
         : element(markOf(row), { x: middle - thickness / 2, width: thickness, y: y(row.joules), height: y(0) - y(row.joules) }),
-      (!isDense || row.joules === null) && element("path.bounds", { d: bounds }),
+      element("path.bounds", { d: bounds }),
     );
   });
   const format = { timeZone: "UTC", month: "short", day: "numeric", year: days > 366 ? "numeric" : undefined };
@@ -221,7 +225,7 @@ export function dayChart(rows, since, today, width) {
   for (let ms = last; ms >= first; ms -= Math.ceil((format.year ? 96 : 64) / slot) * DAY_MS) {
     ticks.push(tick(x(ms), "middle", new Date(ms).toLocaleDateString("en", format)));
   }
-  return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element(isDense ? "g.dense" : "g", columns));
+  return chart("Energy by day. Each day's figures follow.", element("g", grid, ticks), element("g", merged, columns));
 }
 
 // Jobs and devices
