@@ -199,7 +199,7 @@ class Service:
     async def put(self, context: RequestContext, body: Body) -> RunResponse:
         request = RunRequest(IDENTITY, body, _PUT, tasks.KeepReply())
         if finished := await self._copier.copy(context.user, body):
-            context.program, energy = IDENTITY.name, finished.outcome.energy
+            context.program, energy = usage_table.TENSORS, finished.outcome.energy
             assert energy is not None
             self.accounts.charge(
                 context, finished.node, CPU, energy, jobs=0, start=context.body_read

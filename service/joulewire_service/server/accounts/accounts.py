@@ -191,7 +191,7 @@ class Accounts:
             self._joules_today.clear()
 
     def read_meters_of(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, self._power = ledger, PowerHistory()  # which starts when the meters do
         self.collect()
 
     @asynccontextmanager

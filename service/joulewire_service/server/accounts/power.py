@@ -43,6 +43,7 @@ class PowerHistory:
         with_running = self._modelled.copy()
         for draw in running:
             self._spread(draw, with_running)
+        modelled = modelled or any(with_running.values())  # there may be no worker just now
         elapsed = now - self._origin
         unix_origin = time.time() - (time.monotonic() - self._origin)
         count, points = int((elapsed - _LEAST_SECONDS) // STEP_SECONDS) + 1, []

@@ -12,6 +12,7 @@ from joulewire_protocol.reports import Method
 
 OTHER = "(other)"  # stands for the programs that were rolled up
 UNNAMED = "(unnamed)"
+TENSORS = "(tensors)"  # stands for a program where the server only stored tensors
 METHODS: tuple[Method, ...] = get_args(Method)  # from the strongest
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS usage (

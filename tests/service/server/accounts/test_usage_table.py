@@ -156,7 +156,7 @@ def test_power_spreads_a_long_job_over_its_time_and_keeps_an_hour():
     for second in range(9000):
         history.add(Draw(start + second, start + second + 1, 30), metered=True)
     history.add(Draw(start + 8980, start + 8992.5, 50), metered=False)
-    points = history.points(start + 9000, [Draw(start + 8995, start + 9000, 10)], modelled=True)
+    points = history.points(start + 9000, [Draw(start + 8995, start + 9000, 10)], modelled=False)
     assert [point.metered_watts for point in points] == [30] * 720
     assert [point.modelled_watts for point in points[-5:]] == pytest.approx(
         [0, 4, 4, 2, 2], abs=1e-6
