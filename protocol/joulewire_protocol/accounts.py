@@ -21,6 +21,13 @@ def _no_truth_value(value: object) -> object:
     return value
 
 
+def _joules(value: object) -> object:
+    try:
+        return float(value) if isinstance(value, str) else _no_truth_value(value)
+    except ValueError:
+        raise ValueError("give joules as a plain number; a kWh is 3.6e6") from None
+
+
 def _iso_day(value: object) -> object:
     """Pydantic alone would take digits for a Unix time."""
     if type(value) is date or (isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value)):
@@ -39,9 +46,9 @@ class UserLimits(Options):
     max_resident_bytes: Annotated[ByteSize, _Number] | None = Field(
         default=None, description="Resident tensors, and submitted jobs' inputs and results."
     )
-    max_joules_per_day: Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)] | None = Field(
-        default=None, description="Energy in one UTC day, after which no job starts."
-    )
+    max_joules_per_day: (
+        Annotated[float, BeforeValidator(_joules), Field(ge=0, allow_inf_nan=False)] | None
+    ) = Field(default=None, description="Energy in one UTC day, after which no job starts.")
 
 
 class UsageQuery(Options):

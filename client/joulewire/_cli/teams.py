@@ -37,7 +37,7 @@ def add_user(
         str | None, typer.Option(metavar="SIZE", help="Tensors and results held, such as 8GiB.")
     ] = None,
     max_joules_per_day: Annotated[
-        str | None, typer.Option(metavar="JOULES", help="Energy in one UTC day.")
+        str | None, typer.Option(metavar="JOULES", help="Energy in one UTC day; a kWh is 3.6e6.")
     ] = None,
 ) -> None:
     """Add a user, and print their token. Of an existing user, change the limits that are given.

@@ -340,7 +340,7 @@ class Scheduler:
             telemetry.UsageRecord(task, result, usage, energy, entry.queue_seconds, abandoned)
         )
         if context.logged:
-            telemetry.record_late_attempt(context, result, now - entry.since)
+            telemetry.record_late_attempt(context, result, now - entry.since, abandoned=abandoned)
         if entry.workload and usage and isinstance(result, RunResult):
             whole_seconds = max(now - entry.since - result.one_off_seconds, usage.run.seconds)
             part = entry.rows.size / rows if entry.rows and rows else 1.0

@@ -11,6 +11,7 @@ from joulewire_service.messages.usage import Energy, Usage
 from joulewire_service.server import metrics
 from joulewire_service.server.context import RequestContext
 
+CLIENT_LEFT = 499  # only ever logged, as nginx does
 _DELAY_SECONDS = 0.05
 _METHODS = {"GET", "POST", "PUT", "DELETE"}
 _TASK_NAMES = {
@@ -69,10 +70,12 @@ def record_request(
     record(RequestRecord(context.id, method, path, route, status, code, seconds, *charge))
 
 
-def record_late_attempt(context: RequestContext, result: Result, seconds: float) -> None:
-    status, code = (
-        (result.error().status, result.code) if isinstance(result, Failure) else (200, "-")
-    )
+def record_late_attempt(
+    context: RequestContext, result: Result, seconds: float, *, abandoned: bool
+) -> None:
+    status, code = CLIENT_LEFT if abandoned else 200, "-"
+    if isinstance(result, Failure) and not abandoned:
+        status, code = result.error().status, result.code
     record_request(context, "JOB", f"/v1/jobs/{context.id}", None, status, code, seconds)
 
 

@@ -13,6 +13,7 @@ from tests.support.arrays import assert_identical
 from tests.support.cards import cards_of, fake_driver
 from tests.support.cluster import new_cluster
 from tests.support.servers import endless, expect, serving, wait_until
+from tests.support.teams import FakePackage, usage
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 LARGE = np.arange(100_000.0)
@@ -46,7 +47,8 @@ def test_500_jobs_are_right_while_one_node_dies_and_another_joins(tmp_path):
         cluster.start()
         doomed, survivor = cluster.add_node(), cluster.add_node()
         with (
-            serving(tmp_path, workers=2, cluster=cluster) as server,
+            FakePackage(tmp_path / "powercap") as meter,
+            serving(tmp_path, meter.flag, workers=2, cluster=cluster) as server,
             server.client() as client,
             ThreadPoolExecutor(8) as pool,
         ):
@@ -73,6 +75,8 @@ def test_500_jobs_are_right_while_one_node_dies_and_another_joins(tmp_path):
             names.append(name_of(server, cluster.add_node()))
             during = [each.result() for each in during]
             after = list(pool.map(run, range(400, 500)))
+            rows, metered = usage(server.http), server.metric('metered_joules_total{device="cpu"}')
+            lost = server.metric('attempts_total{ending="failed",task="run"}')
 
     assert len(set(names)) == 3
     assert {report.node for report in before} == {names[0], names[1]}
@@ -81,6 +85,9 @@ def test_500_jobs_are_right_while_one_node_dies_and_another_joins(tmp_path):
     assert 1 <= len(retried) <= 2
     assert all(report.attempts == 2 and report.node != names[0] for report in retried)
     assert all(report.energy.joules > 0 for report in before + during + after)
+    assert (rows["admin"]["jobs"], rows["admin"]["method"], lost) == (503, "modelled", len(retried))
+    assert rows["admin"]["joules"] > sum(report.energy.joules for report in before + during + after)
+    assert rows["admin"]["joules"] + rows["(idle)"]["joules"] == pytest.approx(metered, rel=0.2)
 
 
 def test_a_job_moves_on_when_ray_alone_dies_on_its_node(tmp_path):

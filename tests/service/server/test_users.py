@@ -134,6 +134,8 @@ def test_a_token_is_shown_once_and_never_stored(box, ada):
     ("name", "body", "words"),
     [
         ("Admin", b"", "choose another name"),
+        ("ADA", b"", "there is a user ada"),
+        ("eve", b'{"max_joules_per_day": "1kWh"}', "a kWh is 3.6e6"),
         ("=1+1", b"", "not a user name"),
         ("(idle)", b"", "not a user name"),
         ("eve", b'{"max_jobs": 1}', "no option 'max_jobs'; use max_queued_jobs"),
@@ -142,7 +144,7 @@ def test_a_token_is_shown_once_and_never_stored(box, ada):
         ("eve", b"[]", "must be empty, or JSON"),
     ],
 )
-def test_a_bad_user_is_refused(box, name, body, words):
+def test_a_bad_user_is_refused(box, ada, name, body, words):
     reply = box.http.put(f"/v1/users/{name}", content=body)
     assert reply.status_code == 400
     assert re.search(words, reply.json()["detail"])
@@ -227,7 +229,7 @@ def test_a_flood_fills_the_queue_but_another_user_goes_next(box, ada, bob):
     for refusal in (ada.http.get(f"/v1/jobs/{flood[0]}/result"), ada.submit_sleep(0)):
         expect(refusal, 429, "quota_exceeded", "max_joules_per_day=0; it lifts at 00:00 UTC")
     assert 0 < int(refusal.headers["retry-after"]) <= 86400
-    assert re.search(rf"{running} JOB .* user=ada program=- joules=[1-9]", box.log())
+    assert re.search(rf"{running} JOB .* 499 .* user=ada program=- joules=[1-9]", box.log())
 
 
 def test_a_waiting_caller_hears_of_a_cancel_and_a_job_keeps_its_deleted_input(box, ada):

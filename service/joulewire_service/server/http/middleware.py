@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _PAGE = {"/ui", "/ui/page.js", "/ui/charts.js", "/ui/page.css"}
 OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/docs", "/openapi.json", *_PAGE})
-_CLIENT_LEFT = 499  # only ever logged, as nginx does
 
 
 class Middleware:
@@ -50,7 +49,7 @@ class Middleware:
         exchange = Exchange(self._service, scope, receive)
         context, path, method = exchange.context, scope["path"], scope["method"]
         shortcut = self._find_shortcut(scope) if method == "POST" else None
-        status = _CLIENT_LEFT
+        status = telemetry.CLIENT_LEFT
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -71,7 +70,7 @@ class Middleware:
             if not exchange.client_left or task is None or task.uncancel():
                 raise
         except Exception as error:
-            if status == _CLIENT_LEFT:
+            if status == telemetry.CLIENT_LEFT:
                 await answer_error(exchange, error)(scope, receive, send_with_id)
         finally:
             exchange.close()

@@ -89,6 +89,8 @@ class UserStore:
                 await self.database.execute(update, document, name)
                 user.limits = limits
                 return None
+            if twin := next((u for u in self.listing() if u.name.lower() == name.lower()), None):
+                raise RequestError(f"there is a user {twin.name}; use that name, or a distinct one")
             token = f"jw_{secrets.token_hex(24)}"
             insert = "INSERT OR REPLACE INTO users VALUES (?, ?, ?)"
             await self.database.execute(insert, name, _hash(token), document)
