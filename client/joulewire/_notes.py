@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from joulewire._http.messages import Steps
-from joulewire_protocol.reports import Report
+from joulewire_protocol.reports import BY_CHOICE, Report
 from joulewire_protocol.units import format_seconds
 from joulewire_protocol.warnings import warn
 from joulewire_tracer.numpy.capture.tracing import MUCH_CLIENT_SECONDS
 
 _FEW_SEGMENTS = 20
 _WORTH_A_BREAK_SECONDS = 0.002
+_BY_CHOICE = b'"fallback":"' + BY_CHOICE.encode()
 
 
 class Tracing(Protocol):
@@ -28,8 +29,8 @@ def needs_notes(report: Report | bytes, tracing: Tracing) -> bool:
     if tracing.notes or tracing.client_seconds >= MUCH_CLIENT_SECONDS:
         return True
     if isinstance(report, bytes):
-        return b'"failed"' in report or b'"fallback":"' in report
-    return report.checked == "failed" or report.fallback is not None
+        return b'"failed"' in report or (b'"fallback":"' in report and _BY_CHOICE not in report)
+    return report.checked == "failed" or _fell_back(report)
 
 
 def noted(
@@ -48,7 +49,7 @@ def noted(
         )
     if report.checked == "failed":
         warn("check_failed", _failed_check(report))
-    if report.fallback and (accelerator := (yield from accelerator_of(report.node))):
+    if _fell_back(report) and (accelerator := (yield from accelerator_of(report.node))):
         notes.append(f"this ran on the CPU, and not on the {accelerator}: {report.fallback}")
         if report.checked != "failed":
             warn("cpu_fallback", notes[-1])
@@ -65,6 +66,12 @@ def noted(
             "data as array arguments",
         )
     return report.model_copy(update={"notes": tuple(dict.fromkeys(notes))})
+
+
+def _fell_back(report: Report) -> bool:
+    """A call in segments joins their reasons."""
+    reasons = report.fallback.split("; ") if report.fallback else ()
+    return not all(each.startswith(BY_CHOICE) for each in reasons)
 
 
 def _failed_check(report: Report) -> str:

@@ -55,8 +55,8 @@ class JobOptions(Options):
 class RunOptions(JobOptions):
     executor: ExecutorChoice = Field(
         default="auto",
-        description="`auto` is `onnxruntime` for a trusted model, and otherwise `xla`, or else the "
-        "reference; the report's `fallback` says why.",
+        description="`auto` is `onnxruntime` for a trusted model, and otherwise `xla` or the "
+        "reference, whichever pays; the report's `fallback` says why it was not `xla`.",
     )
     precision: Precision = Field(default="native", description="The width of floating-point work.")
     verify: bool = Field(

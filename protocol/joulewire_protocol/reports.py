@@ -12,6 +12,11 @@ Method = Literal["measured", "attributed", "modelled", "unavailable"]
 Checked = Literal["passed", "failed"]
 
 PAYLOAD_NANOJOULES_PER_BYTE = 0.05
+# The `fallback` of a call that `auto` gave to the reference by choice, with nothing amiss.
+BY_CHOICE = "auto chose the reference: "
+NOT_WORTH_COMPILING = BY_CHOICE + "compiling would not pay yet"
+TIMING_REFERENCE = BY_CHOICE + "it is being timed against xla"
+REFERENCE_IS_FASTER = BY_CHOICE + "it runs this faster than xla"
 _CHECKS = {
     "passed": "passed: xla agreed with the reference, on this call's inputs or an earlier call's",
     "failed": "failed: xla disagreed with the reference on this program",

@@ -27,7 +27,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         if private:
             flags["data_dir"] = stack.enter_context(tempfile.TemporaryDirectory("-joulewire"))
-        chosen = settings.load(**flags)
+        chosen = settings.load(settings.PrivateSettings if private else settings.Settings, **flags)
         from joulewire_service.server.main import serve  # slow, so --help and bad flags come first
 
         serve(chosen, private=private)

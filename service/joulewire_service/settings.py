@@ -5,7 +5,7 @@ import ipaddress
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -165,6 +165,12 @@ class Settings(BaseSettings):
         }
 
 
+class PrivateSettings(Settings):
+    """Of the server of `jw.local()`, whose owner waits while it starts."""
+
+    imports_on_need: ClassVar[bool] = True
+
+
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -194,10 +200,10 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     return vars(parser.parse_args(arguments))
 
 
-def load(**flags: Any) -> Settings:
+def load(kind: type[Settings] = Settings, /, **flags: Any) -> Settings:
     """The settings from flags, then variables, then defaults."""
     try:
-        return Settings(**flags)
+        return kind(**flags)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])

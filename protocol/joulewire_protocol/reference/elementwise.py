@@ -26,7 +26,7 @@ UFUNCS: dict[UnaryOp | BinaryOp, np.ufunc] = {
     "shift_left": np.left_shift, "shift_right_arithmetic": np.right_shift,
 }  # fmt: skip
 
-_SPECIAL = {
+SPECIAL = {
     "logistic": "expit", "erf": "erf", "erfc": "erfc", "erf_inv": "erfinv",
     "lgamma": "gammaln", "digamma": "digamma",
 }  # fmt: skip
@@ -38,11 +38,11 @@ COMPARISONS: dict[str, np.ufunc] = {
 
 
 def _ufunc(op: UnaryOp | BinaryOp) -> Any:
-    if op not in _SPECIAL:
+    if op not in SPECIAL:
         return UFUNCS[op]
     from scipy import special
 
-    return getattr(special, _SPECIAL[op])
+    return getattr(special, SPECIAL[op])
 
 
 def _bits(x: Array) -> Array:

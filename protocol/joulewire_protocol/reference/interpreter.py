@@ -92,9 +92,11 @@ class BlockInterpreter:
         """The block's results, computed straight into `outputs` where a kernel can."""
         values, types = arguments + self._initial, self._types
         destinations = self._destinations if outputs else {}
-        if checkpoint := self._checkpoint:
-            checkpoint()  # a loop's body may have no steps
+        if (checkpoint := self._checkpoint) and not self._steps:
+            checkpoint()  # an endless loop's body may have none
         for node, kernel, inputs, results, dead_after, donated_operand in self._steps:
+            if checkpoint:
+                checkpoint()
             out = None
             if results.start in destinations:
                 out = outputs[destinations[results.start]]
@@ -112,8 +114,6 @@ class BlockInterpreter:
             computed = array = None
             for number in dead_after:
                 values[number] = None
-            if checkpoint:
-                checkpoint()
         final = [values[number] for number in self._outputs]
         if not outputs:
             for position in self._shared:

@@ -17,6 +17,13 @@ from joulewire_protocol.tensors import TensorType
 
 Kernel: TypeAlias = Callable[..., Any]
 
+SCIPY_MODULES = "scipy.linalg", "scipy.special"
+_SCIPY_OPS = {"cholesky", "lu", "triangular_solve", *elementwise.SPECIAL}
+
+
+def needs_scipy(block: graph.Block) -> bool:
+    return any(node.op in _SCIPY_OPS for node, _ in block.walk())
+
 
 def _ignoring_out(function: Callable[..., Any], *leading: Any) -> Kernel:
     return lambda *operands, out: function(*leading, *operands)

@@ -1,6 +1,6 @@
 """The conversation between a worker process and the process that started it.
 
-The worker says `Ready` once. Each `Submit` then ends in one `Done`. In between, the worker may ask
+The worker first says `Ready`. Each `Submit` then ends in one `Done`. In between, the worker may ask
 questions, each of which gets its answer or a `Failure`. `Forget` may come at any time.
 """
 
@@ -74,6 +74,10 @@ class Preparing(_Message, frozen=True):
     """The worker has begun to parse or compile, which is worth finishing even past a deadline."""
 
 
+class Importing(_Message, frozen=True):
+    """The worker has begun an import that it put off at its start. Another `Ready` ends it."""
+
+
 class Prepared(_Message, frozen=True):
     """Asks whether the task is still wanted."""
 
@@ -89,4 +93,6 @@ class Forget(_Message, frozen=True):
 
 
 ToWorker: TypeAlias = Submit | Supply | Proceed | Failure | Forget
-FromWorker: TypeAlias = Ready | Failure | Done | Fetch | Allocate | Map | Preparing | Prepared
+FromWorker: TypeAlias = (
+    Ready | Failure | Done | Fetch | Allocate | Map | Preparing | Importing | Prepared
+)

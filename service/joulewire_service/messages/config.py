@@ -37,6 +37,7 @@ class Config(BaseModel, frozen=True):
     max_graph_nodes: int
     max_loop_depth: int
     memory_bytes: int
+    imports_on_need: bool = False
 
     @classmethod
     def of(cls, settings: object) -> Self:

@@ -96,6 +96,7 @@ class RunResult(_Result, frozen=True):
     # Loading, compiling and the first-use check, which the same call will not need again.
     one_off_seconds: float = 0.0
     exact_work: bool = True  # False if loops or branches make the work depend on the values
+    provisional: bool = False  # True if the same call may be far faster once it is compiled
     follows_types: bool = True  # False if the graph itself depends on the values
     notes: tuple[str, ...] = ()
     verification: Raw = NULL  # as JSON

@@ -74,6 +74,9 @@ class Worker(Protocol):
     def abandon(self, allowance: Allowance) -> None:
         """Nobody waits for the job any more. It skips what it can, and is killed if it overruns."""
 
+    def import_seconds(self, since: float) -> float:
+        """The time that it has spent since then on imports which it put off at its start."""
+
     def meters(self) -> list[MeterStatus]: ...
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -58,6 +59,7 @@ class LocalWorker:
         self._allowance: Allowance | None = None  # set once the job is abandoned
         self._overrun_timer: asyncio.TimerHandle | None = None
         self._helpers: set[asyncio.Task[None]] = set()
+        self._imports: list[tuple[float, float]] = []  # when each began and ended
 
     async def wait_until_ready(self) -> None:
         await self._process.connect()
@@ -95,6 +97,10 @@ class LocalWorker:
             self._overrun_timer = self._loop.call_later(
                 drain_seconds + _GRACE_SECONDS, self._kill_unless_preparing, allowance
             )
+
+    def import_seconds(self, since: float) -> float:
+        now = time.monotonic()
+        return sum(max(min(end, now) - max(start, since), 0.0) for start, end in self._imports)
 
     def meters(self) -> list[MeterStatus]:
         return self.ledger.describe()
@@ -154,6 +160,10 @@ class LocalWorker:
             case channel.Prepared():
                 self._preparing, self._phase_start = False, time.monotonic()
                 self._process.send(_ABANDONED if self._allowance else channel.Proceed())
+            case channel.Importing():
+                self._imports.append((time.monotonic(), math.inf))
+            case channel.Ready() if self._imports:
+                self.ready, self._imports[-1] = message, (self._imports[-1][0], time.monotonic())
             case channel.Ready() | Failure():
                 if not self._greeting.done():
                     self._greeting.set_result(message)

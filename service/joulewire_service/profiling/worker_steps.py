@@ -87,6 +87,7 @@ class ProfileRun:
         """Gives a note if there was no time, in which case every error is NaN."""
         call = self._call
         call.graph.bind(call.types[: len(call.graph.inputs)])
+        self._planner.executors["reference"].load(call.graph)
         self._flops = estimate(call.graph, call.types).flops
         wide = with_precision(call.graph, call.types, "float64", keep_output_dtypes=False)
         peak_bytes = estimate(wide, call.types).peak_bytes
@@ -150,7 +151,7 @@ class ProfileRun:
     def _plan(self, executor: ExecutorName, precision: Precision) -> Plan:
         """Through `auto`, so that xla is refused a graph that would take too long to compile."""
         choice = "auto" if executor == "xla" else executor
-        plan, _ = self._planner.plan(self._call, choice, precision)
+        plan = self._planner.plan(self._call, choice, precision)
         self._host.end_preparing()
         if plan.fallback:
             raise UnsupportedError(plan.fallback)

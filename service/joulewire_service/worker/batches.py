@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.comparison import compare
 from joulewire_protocol.comparison.tolerance import DEFAULT_RTOL, scale_of
+from joulewire_protocol.options import ExecutorName
 from joulewire_protocol.tensors import Array, TensorType
 from joulewire_service.messages.channel import Done
 from joulewire_service.messages.config import Config
@@ -63,7 +64,9 @@ class BatchRunner:
             kind: Compared = "equal" if _are_alike(calls, joined) else "distinct"
             if kind != compared:
                 checking = Stopwatch()
-                mismatch = self._mismatch(lead, program, calls, dealt, deadline, crowded)
+                mismatch = self._mismatch(
+                    lead, whole.executor, program, calls, dealt, deadline, crowded
+                )
                 checked = checking.stop()
                 usage = usage._replace(verify=checked.joined(usage.verify))
                 if mismatch:
@@ -83,15 +86,17 @@ class BatchRunner:
     def _mismatch(
         self,
         task: RunTask,
+        executor: ExecutorName,
         program: Program,
         calls: Sequence[Sequence[Array]],
         dealt: Sequence[Sequence[Array]],
         deadline: float,
         crowded: bool,
     ) -> str | None:
+        """On the batch's `executor`, since another one rounds differently."""
         for inputs, batched in zip(calls, dealt, strict=True):
             _, _, alone = self._runner.compute(
-                task, program, inputs, Stopwatch(), deadline, crowded
+                task, program, inputs, Stopwatch(), deadline, crowded, like=executor
             )
             for index, (actual, expected) in enumerate(zip(batched, alone, strict=True)):
                 if not _agree(actual, expected):  # the values are a caller's, and so not quoted

@@ -7,8 +7,13 @@ from threadpoolctl import ThreadpoolController
 
 class BlasThreads:
     def __init__(self) -> None:
-        self._libraries = ThreadpoolController().select(user_api="blas")
         self._limit: Any = None
+        self.find_libraries()
+
+    def find_libraries(self) -> None:
+        """SciPy brings a BLAS of its own when it is imported."""
+        self.share(crowded=False)
+        self._libraries = ThreadpoolController().select(user_api="blas")
 
     def share(self, crowded: bool) -> None:
         """Use one thread while other workers are busy, and all of them otherwise."""

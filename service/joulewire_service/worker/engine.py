@@ -1,6 +1,8 @@
 """The engine: one task and its body in; a result, its usage and its buffers out."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import assert_never
 
 import numpy as np
@@ -10,7 +12,7 @@ from joulewire_protocol.codecs.oip.requests import all_binary, inflate
 from joulewire_protocol.errors import JoulewireError, LimitError
 from joulewire_protocol.tensors import Array
 from joulewire_service.messages import tasks
-from joulewire_service.messages.channel import Done, Ready, Submit
+from joulewire_service.messages.channel import Done, Importing, Ready, Submit
 from joulewire_service.messages.config import Config
 from joulewire_service.messages.results import (
     DecodedOip,
@@ -25,7 +27,7 @@ from joulewire_service.profiling.worker_steps import ProfileRun
 from joulewire_service.worker import replies
 from joulewire_service.worker.batches import BatchRunner
 from joulewire_service.worker.blas import BlasThreads
-from joulewire_service.worker.executors.registry import open_executors
+from joulewire_service.worker.executors.registry import Executors
 from joulewire_service.worker.input_binding import find_program, gather_inputs
 from joulewire_service.worker.object_cache import ObjectCache, decode
 from joulewire_service.worker.onnx_program import ModelProgram
@@ -40,15 +42,12 @@ log = logging.getLogger(__name__)
 class Engine:
     def __init__(self, config: Config, host: Host) -> None:
         self._config, self._host = config, host
-        self._executors = open_executors(config)
-        for registered in self._executors.values():
-            if registered.problem:
-                log.warning("%s", registered.problem)
+        self._executors = Executors(config, self._importing)
         self._planner = Planner(self._executors, config, host)
         self._objects = ObjectCache(config, host)
         self._pool = PrivatePool(config.memory_bytes // 32)
         self._blas = BlasThreads()
-        self._sessions = Sessions(self._executors["xla"].device, config)
+        self._sessions = Sessions(self._executors.by_name["xla"].device, config)
         self._runner = Runner(
             self._planner, self._sessions, self._objects, self._pool, self._blas, config, host
         )
@@ -56,8 +55,19 @@ class Engine:
         self._profile: ProfileRun | None = None
 
     def ready(self) -> Ready:
-        xla = self._executors["xla"]
-        return Ready(xla.device, xla.precisions, xla.problem)
+        xla, problem = self._executors.by_name["xla"], self._executors.xla_problem
+        if problem:
+            log.warning("%s", problem)
+        return Ready(xla.device, xla.precisions, problem)
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        self._host.announce(Importing())
+        try:
+            yield
+            self._blas.find_libraries()
+        finally:
+            self._host.announce(self.ready())
 
     def forget(self, key: str) -> None:
         self._objects.forget(key)

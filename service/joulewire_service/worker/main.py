@@ -42,8 +42,7 @@ class Channel:
         except JoulewireError as error:
             self._send(Failure.of(error))
             return
-        gc.freeze()  # JAX's own objects would make every full collection take 100 ms
-        self._send(engine.ready())
+        self.announce(engine.ready())
         while True:
             self._serve_one(engine)
             if self._gone:
@@ -70,6 +69,11 @@ class Channel:
         buffer = self._map(block[0], writable=True)[:size]
         self._allocated[id(buffer)] = buffer, block[0]
         return buffer
+
+    def announce(self, message: channel.Importing | channel.Ready) -> None:
+        if isinstance(message, channel.Ready):
+            gc.freeze()  # JAX's own objects would make every full collection take 100 ms
+        self._send(message)
 
     def begin_preparing(self) -> None:
         if not self._preparing:

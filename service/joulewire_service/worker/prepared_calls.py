@@ -7,7 +7,7 @@ from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.options import ExecutorChoice, Precision
 from joulewire_protocol.tensors import Array
 from joulewire_service.worker.input_binding import Call
-from joulewire_service.worker.planner import Plan
+from joulewire_service.worker.planner import Candidates
 
 _CACHED_CALLS = 64
 
@@ -26,7 +26,7 @@ class CallForm(NamedTuple):
 class _PreparedCall(NamedTuple):
     positions: Sequence[int]  # of each input among the body's tensors, which names may reorder
     call: Call  # whose arguments are only the constants
-    plan: Plan
+    candidates: Candidates
 
 
 class PreparedCallCache:
@@ -38,15 +38,15 @@ class PreparedCallCache:
     def clear(self) -> None:
         self._calls.clear()
 
-    def get(self, form: CallForm, body: Array) -> tuple[Call, Plan] | None:
+    def get(self, form: CallForm, body: Array) -> tuple[Call, Candidates] | None:
         if (prepared := self._calls.get(form)) is None:
             return None
-        positions, (key, graph, constants, types, orders), plan = prepared
+        positions, (key, graph, constants, types, orders), candidates = prepared
         tensors = Message(form.header.tensors(body, bundle.region_start(body))).arrays()
         arguments = [*[tensors[position] for position in positions], *constants]
-        return Call(key, graph, arguments, types, orders), plan
+        return Call(key, graph, arguments, types, orders), candidates
 
-    def add(self, form: CallForm, message: Message, call: Call, plan: Plan) -> None:
+    def add(self, form: CallForm, message: Message, call: Call, candidates: Candidates) -> None:
         """Only for a program whose graph does not depend on its inputs' values."""
         count = len(message.tensors)
         sent = {id(tensor): position for position, tensor in enumerate(message.tensors)}
@@ -55,4 +55,4 @@ class PreparedCallCache:
             if len(self._calls) >= _CACHED_CALLS:
                 self.clear()
             constants_only = call._replace(arguments=call.arguments[count:])
-            self._calls[form] = _PreparedCall(positions, constants_only, plan)
+            self._calls[form] = _PreparedCall(positions, constants_only, candidates)

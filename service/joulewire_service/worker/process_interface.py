@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from joulewire_protocol.tensors import Array
-from joulewire_service.messages.channel import ObjectInfo
+from joulewire_service.messages.channel import Importing, ObjectInfo, Ready
 
 
 class Host(Protocol):
@@ -13,6 +13,8 @@ class Host(Protocol):
 
     def allocate(self, size: int) -> Array:
         """Aligned, stale bytes in which a result reaches the server without a copy."""
+
+    def announce(self, message: Importing | Ready) -> None: ...
 
     def begin_preparing(self) -> None:
         """Say that parsing or compiling has begun, unless that has been said."""

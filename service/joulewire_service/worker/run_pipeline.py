@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.codecs.oip.requests import InferenceRequest
+from joulewire_protocol.errors import LimitError
+from joulewire_protocol.options import ExecutorName
 from joulewire_protocol.tensors import Array
 from joulewire_service.messages.channel import Done
 from joulewire_service.messages.config import Config
@@ -17,6 +19,7 @@ from joulewire_service.messages.results import NULL, RunResult, Work
 from joulewire_service.messages.tasks import OIP, KeepReply, RunTask
 from joulewire_service.messages.usage import Stopwatch, Usage, Window
 from joulewire_service.worker import replies
+from joulewire_service.worker.auto_policy import GivenUp
 from joulewire_service.worker.blas import BlasThreads
 from joulewire_service.worker.check_policy import Checker, require_time_to_verify
 from joulewire_service.worker.executors import Execution
@@ -30,7 +33,7 @@ from joulewire_service.worker.input_binding import (
 )
 from joulewire_service.worker.object_cache import ObjectCache, decode
 from joulewire_service.worker.onnx_program import ModelProgram
-from joulewire_service.worker.planner import Plan, Planner
+from joulewire_service.worker.planner import Candidates, Plan, Planner
 from joulewire_service.worker.prepared_calls import CallForm, PreparedCallCache
 from joulewire_service.worker.process_interface import Host
 from joulewire_service.worker.programs import GraphProgram, Program
@@ -62,8 +65,15 @@ class Runner:
     ) -> tuple[Done, list[Array]]:
         deadline, form = time.monotonic() + seconds_left, self._form(task, body)
         if form and (prepared := self.prepared_calls.get(form, body)):
-            payload_bytes = form.header.payload_bytes
-            result, usage, buffers = self._answer(task, *prepared, payload_bytes, deadline, crowded)
+            (call, candidates), payload_bytes = prepared, form.header.payload_bytes
+            plan, compiling = self._plan(call, candidates, deadline, adaptive=not task.verify)
+            self._host.end_preparing()
+            result, usage, buffers = self._answer(
+                task, call, candidates, plan, payload_bytes, deadline, crowded
+            )
+            if compiling:
+                result = replace(result, one_off_seconds=result.one_off_seconds + compiling.seconds)
+                usage = usage._replace(compile=_joined(compiling, usage.compile))
             return Done(result, usage), buffers
 
         message = self.decode(task, body)
@@ -93,9 +103,16 @@ class Runner:
         deadline: float,
         crowded: bool,
         payload_bytes: int = 0,
-        remember: Callable[[Call, Plan], None] | None = None,
+        remember: Callable[[Call, Candidates], None] | None = None,
+        *,
+        like: ExecutorName | None = None,
     ) -> tuple[RunResult, Usage, list[Array]]:
-        """`preparing` began before the program was loaded. `remember` gets a reusable plan."""
+        """`preparing` began before the program was loaded. `remember` gets reusable plans.
+
+        `like` is the executor of another run, which `auto` is to use again if it can.
+        """
+        if like == "reference":
+            task = replace(task, executor=like)
         session, fallback, note = self._choose(task, program, arrays_of(inputs))
         compiling = None
         if session:
@@ -106,14 +123,17 @@ class Runner:
             answer = partial(runner.answer, task, session, inputs, to_verify, payload_bytes)
         else:
             call = bind(program, inputs)
-            plan, compiling = self._objects.with_room(
-                lambda: self._planner.plan(call, task.executor, task.precision)
-            )
-            if compiling:
+            candidates, analysing = self._planner.candidates(call, task.executor, task.precision)
+            if analysing:
                 self.prepared_calls.clear()
             if remember and program.follows_types and not note:
-                remember(call, plan)
-            answer = partial(self._answer, task, call, plan, payload_bytes, deadline, crowded)
+                remember(call, candidates)
+            adaptive = not (task.verify or like)
+            plan, compiling = self._plan(call, candidates, deadline, adaptive=adaptive)
+            compiling = _joined(analysing, compiling)
+            answer = partial(
+                self._answer, task, call, candidates, plan, payload_bytes, deadline, crowded
+            )
         self._host.end_preparing()
         prepared = preparing.stop()
 
@@ -127,7 +147,7 @@ class Runner:
         )
         # Loading a model, and importing it for a new shape, count as compiling.
         compiling = prepared if program.prepared_at >= prepared.start else compiling
-        return result, usage._replace(compile=compiling), buffers
+        return result, usage._replace(compile=_joined(compiling, usage.compile)), buffers
 
     def takes_any_shape(self, task: RunTask, program: Program, inputs: Sequence[Array]) -> bool:
         """Whether such a call would run without compiling."""
@@ -154,10 +174,20 @@ class Runner:
         request = InferenceRequest.parse(body.data, task.json_bytes, limits)
         return request.tensors(body, task.json_bytes, limits)
 
+    def _plan(
+        self, call: Call, candidates: Candidates, deadline: float, *, adaptive: bool
+    ) -> tuple[Plan, Window | None]:
+        if adaptive and candidates.policy:
+            return self._planner.choose(call, candidates, deadline - time.monotonic())
+        if candidates.preferred:
+            return candidates.preferred, None
+        return self._objects.with_room(lambda: self._planner.preferred(call, candidates))
+
     def _answer(
         self,
         task: RunTask,
         call: Call,
+        candidates: Candidates,
         plan: Plan,
         payload_bytes: int,
         deadline: float,
@@ -169,8 +199,14 @@ class Runner:
             self._blas.share(crowded)
         reply = replies.reply_for(task.reply, plan.outputs, self._host, self._pool, self._config)
 
-        since_start = Stopwatch()
-        execution = self._execute(plan, call, reply.outputs)
+        compiling, since_start = None, Stopwatch()
+        if (execution := self._attempt(candidates, plan, call, reply.outputs)) is None:
+            plan, _ = self._planner.preferred(call, candidates)
+            self._host.end_preparing()
+            # The run that was given up is a cost of compiling.
+            compiling, since_start = since_start.stop(), Stopwatch()
+            execution = self._attempt(candidates, plan, call, reply.outputs)
+            assert execution is not None
         running = since_start.stop()
         packed = reply.pack()  # before a check, which takes its share of the time that is left
 
@@ -191,7 +227,7 @@ class Runner:
             if verdict and verdict.is_mismatch:
                 self.prepared_calls.clear()
                 if task.executor == "auto":
-                    plan, _ = self._planner.plan(call, "auto", task.precision)
+                    plan = self._planner.plan(call, "auto", task.precision)
                     self._host.end_preparing()
                     verifying, stopwatch = since_start.stop(), Stopwatch()  # XLA's run, too
                     execution = self._execute(plan, call, outputs)
@@ -206,13 +242,32 @@ class Runner:
             kept=self._objects.keep(plan.outputs, plan.executor, execution.held) if keep else (),
             fallback=plan.fallback,
             transfer_seconds=execution.transfer_seconds,
-            one_off_seconds=one_off_seconds,
+            one_off_seconds=one_off_seconds + (compiling.seconds if compiling else 0.0),
             exact_work=plan.cost.exact,
+            provisional=candidates.preferred is None,
             verification=verification,
             checked=plan.check.checked,
             check_results=self._checker.take_results(),
         )
-        return result, Usage(plan.device, running, None, verifying), packed.buffers
+        return result, Usage(plan.device, running, compiling, verifying), packed.buffers
+
+    def _attempt(
+        self, candidates: Candidates, plan: Plan, call: Call, outputs: Sequence[Array]
+    ) -> Execution | None:
+        """A run that the policy hears of. None if it was the reference's, and was given up."""
+        if (policy := candidates.policy) is None:
+            return self._execute(plan, call, outputs)
+        on_reference = plan is candidates.reference
+        policy.start()
+        try:
+            execution = self._execute(plan, call, outputs)
+        except (GivenUp, LimitError) as error:
+            if not on_reference:
+                raise
+            policy.give_up(for_good=isinstance(error, LimitError))  # it ran out of memory
+            return None
+        policy.finish(on_reference=on_reference)
+        return execution
 
     def _execute(self, plan: Plan, call: Call, outputs: Sequence[Array]) -> Execution:
         def attempt() -> Execution:
@@ -225,3 +280,7 @@ class Runner:
 
         self._planner.last_device = plan.device
         return self._objects.with_room(attempt)
+
+
+def _joined(earlier: Window | None, later: Window | None) -> Window | None:
+    return later.joined(earlier) if later else earlier

@@ -36,7 +36,7 @@ class SessionRunner:
             raise UnsupportedError(
                 f"the reference cannot verify onnxruntime here, since {error}. Run without verify"
             ) from None
-        require_time_to_verify(self._planner.plan(call, "reference", "native")[0], deadline)
+        require_time_to_verify(self._planner.plan(call, "reference", "native"), deadline)
         return call
 
     def answer(

@@ -82,6 +82,9 @@ class RayWorker:
                 messages.Request(self.node, self._id, self._job_number, abandon)
             )
 
+    def import_seconds(self, since: float) -> float:
+        return 0.0
+
     def meters(self) -> list[MeterStatus]:
         return self.node_meters
 

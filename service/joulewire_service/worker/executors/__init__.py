@@ -5,7 +5,11 @@ from typing import Any, NamedTuple, Protocol
 
 from joulewire_protocol.errors import LimitError
 from joulewire_protocol.graph import Block
+from joulewire_protocol.options import Precision
 from joulewire_protocol.tensors import Array, TensorType
+
+# A CPU rounds operands to the 16-bit formats in software: the same error, and no faster.
+CPU_PRECISIONS: tuple[Precision, ...] = ("native", "float64", "float32", "bfloat16", "float16")
 
 
 class DeviceFullError(LimitError):

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy.linalg  # loaded now, so that no job is charged for it
-import scipy.special  # noqa: F401
 
 from joulewire_protocol.errors import LimitError
 from joulewire_protocol.graph import Block
@@ -15,7 +13,7 @@ from joulewire_service.worker.executors import Executable, Execution
 
 class ReferenceExecutor:
     def __init__(self, checkpoint: Callable[[], None] | None = None) -> None:
-        """`checkpoint` is called between any two nodes, and may raise to end the run."""
+        """`checkpoint` is called before each node, and may raise to end the run."""
         self._checkpoint = checkpoint
 
     def compile(self, block: Block, arguments: Sequence[TensorType]) -> Executable:

@@ -12,6 +12,7 @@ import jax
 from joulewire_protocol.errors import UnsupportedError
 from joulewire_protocol.options import Precision
 from joulewire_service.messages.usage import CPU, Device
+from joulewire_service.worker.executors import CPU_PRECISIONS
 
 _REMEDIES = {
     "gpu": "install joulewire[cuda] and check that nvidia-smi sees the card",
@@ -43,12 +44,11 @@ def describe(target: Any) -> Device:
 
 
 def precisions(target: Any) -> tuple[Precision, ...]:
-    """A CPU rounds operands to the 16-bit formats in software: the same error, and no faster."""
+    if target.platform == "cpu":
+        return CPU_PRECISIONS
     if target.platform == "tpu":
         return ("native", "float32", "bfloat16")
     common: tuple[Precision, ...] = ("native", "float64", "float32")
-    if target.platform == "cpu":
-        return (*common, "bfloat16", "float16")
     # Tensor cores take TF32 and bfloat16 from CUDA's compute capability 8.0 on.
     major = str(getattr(target, "compute_capability", "")).partition(".")[0]
     if major.isdigit() and int(major) >= 8:
