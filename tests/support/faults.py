@@ -7,12 +7,14 @@ import numpy as np
 
 from joulewire_protocol.reference import elementwise as reference
 from joulewire_service.messages.usage import Device
+from joulewire_service.worker import auto_policy
 from joulewire_service.worker.executors import xla
 from joulewire_service.worker.executors.xla import barriers, devices, elementwise, lowering
 from joulewire_service.worker.executors.xla.executable import XlaExecutable
 
 CARD_BYTES = 36 * 2**20
 UPLOAD_SECONDS = 0.05
+SLEEP_SECONDS = 0.5
 
 
 def wrong_lowering(folder):
@@ -49,6 +51,38 @@ def slow_jobs(folder):
 
     reference.UFUNCS |= {"asinh": sleeping}
     elementwise._UNARY |= {"acosh": slow_to_lower}
+
+
+def scripted_clock(folder):
+    """`auto` sees no time pass but this: on the reference, `arcsinh` takes its input's first
+    element in seconds, and on xla, a program takes its first input's second.
+
+    On the reference `arctanh` runs out of memory, and `arctan` really sleeps. On xla `cos` is
+    wrong, and `arccosh` is refused.
+    """
+    now, run = [0.0], XlaExecutable._run
+
+    def timed_arcsinh(x, **options):
+        now[0] += float(x.flat[0])
+        return np.arcsinh(x, **options)
+
+    def timed_run(executable, arguments, outputs):
+        now[0] += float(np.asarray(arguments[0]).flat[1])
+        return run(executable, arguments, outputs)
+
+    def sleeping(x, **options):
+        time.sleep(SLEEP_SECONDS)
+        return np.arctan(x, **options)
+
+    def exhausted(x, **options):
+        raise MemoryError
+
+    def refused(x):
+        raise NotImplementedError("no arccosh")
+
+    auto_policy.clock, XlaExecutable._run = lambda: now[0], timed_run
+    reference.UFUNCS |= {"asinh": timed_arcsinh, "atan": sleeping, "atanh": exhausted}
+    elementwise._UNARY |= {"cosine": lambda x: jax.lax.cos(x) * 1.001, "acosh": refused}
 
 
 def _saving_every_compile(update):

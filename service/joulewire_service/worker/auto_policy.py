@@ -75,7 +75,7 @@ class AutoPolicy:
             self._spent_seconds += seconds
 
     def give_up(self, *, for_good: bool) -> None:
-        self._reference.count += _RUNS - 1  # so that it gets one more trial
+        self._reference.count += 1
         self._spent_seconds, self._reference_failed = math.inf, for_good
 
     def _delays_compile(self, seconds_left: float, import_seconds: float) -> bool:
