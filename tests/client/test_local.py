@@ -57,3 +57,59 @@ def test_asking_for_a_missing_gpu_says_so():
         jw.local(device="gpu"),
     ):
         pass
+
+
+def libraries(worker):
+    """Of the slow ones, those whose compiled parts the process has loaded."""
+    paths = " ".join(each.path for each in psutil.Process(worker["pid"]).memory_maps())
+    return {name for name in ("jaxlib", "scipy", "onnx", "onnxruntime") if f"/{name}/" in paths}
+
+
+def patch_workers(monkeypatch, folder, code):
+    """`code` runs in each worker, just before it imports JAX."""
+    (folder / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        "class Hook:\n"
+        "    def find_spec(self, name, *_):\n"
+        f"        if name == 'jax': {code}\n"
+        "if 'joulewire_service.worker.main' in sys.orig_argv: sys.meta_path.insert(0, Hook())\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads a process's mappings")
+def test_it_imports_on_need_and_off_the_clock(server, tmp_path, monkeypatch):
+    patch_workers(monkeypatch, tmp_path, "time.sleep(6)")
+    with jw.local(device="cpu", workers=1) as client:
+        (worker,), devices = client.info()["workers"], client.info()["devices"]
+        assert client.run(np.negative, np.ones(2)).report.executor == "reference"
+        assert libraries(worker) == set()
+        assert client.run(np.linalg.cholesky, 4 * np.eye(1)).value == 2
+        assert libraries(worker) == {"scipy"}
+        report = client.run(np.negative, np.ones(2), executor="xla", timeout=5).report
+        assert report.timing.compile_seconds > 6 > report.timing.run_seconds
+        assert libraries(worker) == {"scipy", "jaxlib"}
+        assert client.info()["devices"] == devices
+        if server.info()["devices"][0]["kind"] == "cpu":
+            assert devices[0]["precisions"] == server.info()["devices"][0]["precisions"]
+
+
+def test_a_jax_that_is_found_broken_late_leaves_the_reference(tmp_path, monkeypatch):
+    patch_workers(monkeypatch, tmp_path, "raise ImportError('no JAX today')")
+    with jw.local(device="cpu", workers=2) as client:
+        wait_until(lambda: len(client.info()["workers"]) == 2)
+        with pytest.raises(jw.UnsupportedError, match=r"xla is off.*no JAX today"):
+            client.run(np.negative, np.ones(2), executor="xla")
+        result = client.run(np.negative, np.ones(2), verify=True)
+        assert result.value.tolist() == [-1, -1]
+        assert result.report.fallback == client.info()["devices"][0]["xla_problem"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", ["jax_plugins", "libtpu"])
+def test_jax_is_asked_at_the_start_where_it_may_have_an_accelerator(plugin, tmp_path, monkeypatch):
+    patch_workers(monkeypatch, tmp_path, "raise ImportError('JAX was asked')")
+    (tmp_path / plugin).mkdir()
+    with pytest.raises(jw.ConnectError, match="JAX was asked"), jw.local():
+        pass

@@ -204,8 +204,12 @@ def test_what_cannot_wait_for_values_refuses_them(client):
 
 
 def test_a_moving_slice_compiles_once_more(client):
-    reports = [client.run(lambda x, k: np.cos(x[k : k + 7]), LARGE, k).report for k in range(5)]
+    reports = [
+        client.run(lambda x, k: np.cos(x[k : k + 7]), LARGE, k, executor="xla").report
+        for k in range(5)
+    ]
     assert [each.timing.compile_seconds > 0 for each in reports[2:]] == [False] * 3
     assert_same(
-        client.run(lambda x, k: np.cos(x[k : k + 7]), LARGE, 99).value, np.cos(LARGE[99:106])
+        client.run(lambda x, k: np.cos(x[k : k + 7]), LARGE, 99, executor="xla").value,
+        np.cos(LARGE[99:106]),
     )

@@ -21,7 +21,9 @@ def wrong_lowering(folder):
     """On xla `cos` is a thousandth off, and `tan` is 0.
 
     On the reference `arcsinh` sleeps, and `arctan` spins, for its first element's seconds.
+    `auto` compiles at once, as it does on an accelerator.
     """
+    auto_policy.AutoPolicy.choose = lambda *_, **__: None
 
     def sleeping(x, **options):
         time.sleep(float(x.flat[0]))

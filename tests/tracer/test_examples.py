@@ -29,19 +29,19 @@ def test_example_is_verified_by_a_server(path, client, executor):
             assert found.passed, str(found)
 
 
-def test_the_solver_prints_what_it_prints_at_home(client, capsys):
+def test_the_solver_prints_what_it_prints_at_home(client, executor, capsys):
     example = runpy.run_path(str(FOLDER / "jacobi_solver.py"))
-    result = client.run(example["solve"], *example["problem"](100), 1e-6)
+    result = client.run(example["solve"], *example["problem"](100), 1e-6, executor=executor)
     printed = capsys.readouterr().out
     assert_same(result.value, example["solve"](*example["problem"](100), 1e-6))
     assert printed == capsys.readouterr().out
     assert result.report.segments == len(printed.splitlines()) + 1
 
 
-def test_the_regression_learns_what_it_learns_at_home(client):
+def test_the_regression_learns_what_it_learns_at_home(client, executor):
     example = runpy.run_path(str(FOLDER / "logistic_regression.py"))
     remote, local = (example["LogisticRegression"]() for _ in range(2))
-    result = client.run(remote.fit, *example["data"](300))
+    result = client.run(remote.fit, *example["data"](300), executor=executor)
     assert result.value is remote
     assert_same_world(remote, local.fit(*example["data"](300)))
     assert result.report.segments == 2  # one to learn how long the list of losses is

@@ -59,6 +59,7 @@ class RunTask(_Task, frozen=True):
     json_bytes: int | None = None  # the size of the JSON that starts an OIP body, if more follows
     numbered_sources: bool = False  # errors name nodes by number, and never quote a source line
     offers_onnxruntime: bool = False  # whether `auto` may pick it: the released SDK cannot read it
+    compiles_at_once: bool = False  # `auto` does not wait for a compile to pay
 
 
 class BatchTask(_Task, frozen=True):

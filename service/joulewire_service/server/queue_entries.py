@@ -36,6 +36,7 @@ class Entry:
     rows: Rows | None  # None if it must run alone
     only_on: Worker | None
     timer: asyncio.TimerHandle | None = None  # for its deadline
+    extension_seconds: float = 0.0  # by which its deadline has been put back
     held: bool = False  # while it waits for others to fill its batch
     worker: Worker | None = None
     attempts: int = 0

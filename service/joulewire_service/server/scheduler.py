@@ -170,10 +170,21 @@ class Scheduler:
             yield from ((entry.user, held) for entry in entries)
 
     def _expire(self, entry: Entry) -> None:
-        if not entry.answer.done():
+        if not (entry.answer.done() or self._extend_for_imports(entry)):
             entry.fail(deadlines.overdue(entry, has_workers=bool(self.workers)))
             # It may have started late. Only one that needs more than its whole timeout runs away.
             self._withdraw(entry, entry.timeout_seconds)
+
+    def _extend_for_imports(self, entry: Entry) -> bool:
+        """What a worker put off importing at its start does not count against a timeout."""
+        began = entry.deadline - entry.extension_seconds - entry.timeout_seconds
+        workers = [entry.worker] if entry.worker else self.workers
+        import_seconds = max((each.import_seconds(began) for each in workers), default=0.0)
+        if (more_seconds := import_seconds - entry.extension_seconds) <= 0:
+            return False
+        entry.deadline, entry.extension_seconds = entry.deadline + more_seconds, import_seconds
+        entry.timer = self._loop.call_later(entry.deadline - time.monotonic(), self._expire, entry)
+        return True
 
     def _stop_holding(self, entry: Entry) -> None:
         entry.held = False
@@ -345,8 +356,9 @@ class Scheduler:
             whole_seconds = max(now - entry.since - result.one_off_seconds, usage.run.seconds)
             part = entry.rows.size / rows if entry.rows and rows else 1.0
             general = result.exact_work and result.follows_types
+            least_seconds = 0.0 if result.provisional else part * usage.run.seconds
             self._run_times.add(
-                entry.workload, part * usage.run.seconds, part * whole_seconds, general=general
+                entry.workload, least_seconds, part * whole_seconds, general=general
             )
         entry.worker, entry.since = None, now
 

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from joulewire_protocol.accounts import ADMIN
 from joulewire_protocol.errors import JoulewireError, LimitError, PayloadError, RequestError
 from joulewire_protocol.jobs import JobInfo
@@ -160,7 +162,10 @@ class Service:
         request = RunRequest(
             resolved, Body("bundle", body), RunOptions(), reply, offers_onnxruntime=True
         )
-        await self.scheduler.submit(self._job(context, request), context, only_on=worker)
+        job = self._job(context, request)
+        assert isinstance(job.task, tasks.RunTask)
+        job = job._replace(task=structs.replace(job.task, compiles_at_once=True))
+        await self.scheduler.submit(job, context, only_on=worker)
 
     def _job(self, context: RequestContext, request: RunRequest) -> Job:
         program, body, options, reply, numbered_sources, _, offers_onnxruntime, held = request

@@ -94,9 +94,12 @@ class BatchRunner:
         crowded: bool,
     ) -> str | None:
         """On the batch's `executor`, since another one rounds differently."""
+        if executor == "reference":
+            task = replace(task, executor=executor)
+        task = replace(task, compiles_at_once=True)
         for inputs, batched in zip(calls, dealt, strict=True):
             _, _, alone = self._runner.compute(
-                task, program, inputs, Stopwatch(), deadline, crowded, like=executor
+                task, program, inputs, Stopwatch(), deadline, crowded
             )
             for index, (actual, expected) in enumerate(zip(batched, alone, strict=True)):
                 if not _agree(actual, expected):  # the values are a caller's, and so not quoted

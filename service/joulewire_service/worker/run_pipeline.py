@@ -11,7 +11,6 @@ from joulewire_protocol.buffers import PrivatePool
 from joulewire_protocol.codecs import Message, bundle
 from joulewire_protocol.codecs.oip.requests import InferenceRequest
 from joulewire_protocol.errors import LimitError
-from joulewire_protocol.options import ExecutorName
 from joulewire_protocol.tensors import Array
 from joulewire_service.messages.channel import Done
 from joulewire_service.messages.config import Config
@@ -66,7 +65,7 @@ class Runner:
         deadline, form = time.monotonic() + seconds_left, self._form(task, body)
         if form and (prepared := self.prepared_calls.get(form, body)):
             (call, candidates), payload_bytes = prepared, form.header.payload_bytes
-            plan, compiling = self._plan(call, candidates, deadline, adaptive=not task.verify)
+            plan, compiling = self._plan(task, call, candidates, deadline)
             self._host.end_preparing()
             result, usage, buffers = self._answer(
                 task, call, candidates, plan, payload_bytes, deadline, crowded
@@ -104,15 +103,8 @@ class Runner:
         crowded: bool,
         payload_bytes: int = 0,
         remember: Callable[[Call, Candidates], None] | None = None,
-        *,
-        like: ExecutorName | None = None,
     ) -> tuple[RunResult, Usage, list[Array]]:
-        """`preparing` began before the program was loaded. `remember` gets reusable plans.
-
-        `like` is the executor of another run, which `auto` is to use again if it can.
-        """
-        if like == "reference":
-            task = replace(task, executor=like)
+        """`preparing` began before the program was loaded. `remember` gets reusable plans."""
         session, fallback, note = self._choose(task, program, arrays_of(inputs))
         compiling = None
         if session:
@@ -128,8 +120,7 @@ class Runner:
                 self.prepared_calls.clear()
             if remember and program.follows_types and not note:
                 remember(call, candidates)
-            adaptive = not (task.verify or like)
-            plan, compiling = self._plan(call, candidates, deadline, adaptive=adaptive)
+            plan, compiling = self._plan(task, call, candidates, deadline)
             compiling = _joined(analysing, compiling)
             answer = partial(
                 self._answer, task, call, candidates, plan, payload_bytes, deadline, crowded
@@ -175,9 +166,10 @@ class Runner:
         return request.tensors(body, task.json_bytes, limits)
 
     def _plan(
-        self, call: Call, candidates: Candidates, deadline: float, *, adaptive: bool
+        self, task: RunTask, call: Call, candidates: Candidates, deadline: float
     ) -> tuple[Plan, Window | None]:
-        if adaptive and candidates.policy:
+        # The reference is never verified against itself.
+        if candidates.policy and not (task.verify or task.compiles_at_once):
             return self._planner.choose(call, candidates, deadline - time.monotonic())
         if candidates.preferred:
             return candidates.preferred, None

@@ -184,7 +184,7 @@ def test_a_node_has_its_own_cards_limits_and_ledger(tmp_path, monkeypatch):
             assert "hugetlb" in environment["GLIBC_TUNABLES"]
             assert "JOULEWIRE_TOKEN" not in environment
 
-            report = client.run(lambda x: np.sort(np.sin(x)).cumsum(), LARGE).report
+            report = client.run(lambda x: np.sort(np.sin(x)).cumsum(), LARGE, executor="xla").report
             assert "123 W" in report.energy.notes[0]
             assert "123 W" in server.info()["meters"][-1]["detail"]
             assert (tmp_path / "node/compiled").is_dir()

@@ -211,7 +211,9 @@ def test_many_shapes_leave_memory_bounded(tmp_path):
         worker = psutil.Process(client.info()["workers"][0]["pid"])
         sizes = []
         for length in range(1, 601):
-            assert client.run(lambda x: np.tanh(x).sum(), np.zeros(length)).value == 0
+            assert (
+                client.run(lambda x: np.tanh(x).sum(), np.zeros(length), executor="xla").value == 0
+            )
             if length in (200, 600):
                 sizes.append(memory_bytes(worker))
     assert sizes[1] < sizes[0] + 48 * MIB

@@ -86,15 +86,16 @@ def test_a_retried_job_says_so(lone):
 
 def test_the_queue_is_bounded_and_work_whose_client_left_never_starts(lone):
     # Compile it first, on an input that ends the loop: a compiling worker is not killed.
-    assert lone.http.post("/v1/execute?program=endless", json=-1).status_code == 200
+    endless_call = "/v1/execute?program=endless&executor=xla"
+    assert lone.http.post(endless_call, json=-1).status_code == 200
     restarts = lone.metric("worker_restarts_total")
-    with start_call(lone, "/v1/execute?program=endless"):
+    with start_call(lone, endless_call):
         lone.wait_for(busy=1)
         reply = lone.http.post("/v1/execute?program=identity&timeout=0.1", json=1)
         expect(reply, 504, "deadline_exceeded", "while it waited")
         with ExitStack() as clients:
             for _ in range(5):
-                clients.enter_context(start_call(lone, "/v1/execute?program=endless"))
+                clients.enter_context(start_call(lone, endless_call))
             lone.wait_for(queued=5)
             reply = lone.http.post("/v1/execute?program=identity", json=1)
             expect(reply, 503, "busy", "max_queue_length=5")
@@ -128,7 +129,7 @@ def test_one_long_job_does_not_hold_up_short_ones(server, client):
 
 def test_one_graph_is_compiled_once(client):
     program = jw.trace(lambda x: x * 12345, ONE)
-    reports = [client.run(program, ONE).report for _ in range(100)]
+    reports = [client.run(program, ONE, executor="xla").report for _ in range(100)]
     assert sum(report.timing.compile_seconds > 0 for report in reports) == 1
 
 

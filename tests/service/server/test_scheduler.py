@@ -28,17 +28,20 @@ class FakeWorker:
     node, alive, ready = "node", True, Ready(CPU, ("native",), None)
 
     def __init__(self):
-        self.started, self.allowances = [], []
+        self.started, self.allowances, self.imported_seconds = [], [], 0
 
     def start(self, job, seconds_left, crowded, on_done):
         self.started.append(job.task.request_id)
         self.on_done = on_done
 
+    def import_seconds(self, since):
+        return self.imported_seconds
+
     def abandon(self, allowance):
         self.allowances.append(allowance)
 
-    def finish(self, seconds, exact=True):
-        result = RunResult("xla", Work(0, 0, 0), exact_work=exact)
+    def finish(self, seconds, exact=True, provisional=False):
+        result = RunResult("xla", Work(0, 0, 0), exact_work=exact, provisional=provisional)
         self.on_done(Outcome(result, [], Usage(CPU, Window(0, seconds, seconds)), None))
 
 
@@ -102,6 +105,34 @@ def test_a_loop_s_length_condemns_only_the_same_inputs():
         other = await box.submit("other", 10, body=b"y")
         box.worker.finish(1, exact=False)
         assert (await other).attempts == 1
+
+    asyncio.run(main())
+
+
+def test_runs_that_have_not_been_compiled_yet_condemn_nothing():
+    async def main():
+        box = Box()
+        await box.measure(100, provisional=True)
+        hurried = await box.submit("hurried", 10)
+        box.worker.finish(1)
+        assert (await hurried).attempts == 1
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("imported_seconds", [0.01, 1000])
+def test_a_worker_s_imports_put_deadlines_back_by_their_length(imported_seconds):
+    async def main():
+        box = Box()
+        box.worker.imported_seconds = imported_seconds
+        answers = [await box.submit(name, 0.5) for name in ("running", "queued")]
+        done, _ = await asyncio.wait(answers, timeout=1 if imported_seconds > 1 else None)
+        if imported_seconds < 1:
+            assert [type(each.exception()) for each in done] == [DeadlineError] * 2
+        else:
+            for answer in answers:
+                box.worker.finish(0)
+                assert (await answer).attempts == 1
 
     asyncio.run(main())
 

@@ -69,7 +69,8 @@ def test_the_import_of_a_new_shape_is_in_the_report(trusted, load):
 
 def test_other_options_keep_the_graph(trusted, load):
     program = load(SOFTMAX)
-    assert trusted.run(program, {"x": X}, precision="float64").report.executor == "xla"
+    wide = trusted.run(program, {"x": X}, precision="float64", verify=True)
+    assert wide.report.executor == "xla"
     assert trusted.run(program, {"x": X}, executor="reference").report.executor == "reference"
     with pytest.raises(jw.UnsupportedError, match="native precision only"):
         trusted.run(program, {"x": X}, executor="onnxruntime", precision="float16")
@@ -80,7 +81,7 @@ def test_other_options_keep_the_graph(trusted, load):
 
 
 def test_an_untrusted_upload_never_reaches_it(client, load):
-    assert client.run(load(SOFTMAX), {"x": X}).report.executor == "xla"
+    assert client.run(load(SOFTMAX), {"x": X}, verify=True).report.executor == "xla"
     assert {row.executor for row in client.profile(load(SOFTMAX), {"x": X}).rows} == {
         "xla",
         "reference",
@@ -98,7 +99,7 @@ def test_a_client_that_does_not_name_itself_is_not_given_it(trusting, trusted, l
     def post(route, x):
         return trusting.http.post(f"/v1/{route}", json={"inputs": [x]})
 
-    report = post("execute?program=softmax", [[1, 2]]).json()["report"]
+    report = post("execute?program=softmax&verify=true", [[1, 2]]).json()["report"]
     assert (report["executor"], report["work"]["flops"] > 0) == ("xla", True)
     assert "onnxruntime" not in post("profile?program=softmax", [[1, 2]]).text
     for route in ("execute", "profile"):
@@ -147,7 +148,7 @@ def test_a_classifiers_dicts_of_scores_come_as_columns(trusted, load):
 def test_what_it_cannot_load_is_imported_and_the_report_says_so(trusted, load):
     program = load(from_text("m (bfloat16[n] x) => (bfloat16[n] y) { y = Add(x, x) }"))
     for _ in range(2):
-        result = trusted.run(program, {"x": np.ones(2, BFLOAT16)})
+        result = trusted.run(program, {"x": np.ones(2, BFLOAT16)}, verify=True)
         assert (result.value["y"].tolist(), result.report.executor) == ([2, 2], "xla")
         assert "onnxruntime cannot" in result.report.notes[0]
     with pytest.raises(jw.UnsupportedError, match=r"Nothing is not supported.*cannot load it"):

@@ -27,6 +27,8 @@ async def info(request: Request) -> dict[str, Any]:
     service = exchange_of(request).service
     workers = service.scheduler.workers
     devices = {(worker.node, worker.ready.device): worker.ready for worker in workers}
+    # A private server's workers find a problem one by one, as each imports JAX.
+    devices |= {(w.node, w.ready.device): w.ready for w in workers if w.ready.xla_problem}
     meters = {worker.node: worker.meters() for worker in workers}
     return {
         "versions": _versions(),
