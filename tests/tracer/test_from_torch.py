@@ -150,7 +150,7 @@ def test_bfloat16_is_taken_and_given(client):
     x = torch.randn(5, 2, 8, dtype=torch.bfloat16, requires_grad=True)
     program = jw.from_torch(module, x[:1])
     assert check(client, program, module, x, tolerance=2e-2).dtype == "bfloat16"
-    assert_close(client.run(program, client.put(x)).value, module(x), 2e-2)
+    assert_close(client.run(program, client.put(x), executor="xla").value, module(x), 2e-2)
     assert_close(next(iter(client.map(program, [x]))).value, module(x), 2e-2)
 
 
@@ -173,7 +173,7 @@ def test_nested_arguments_and_results_keep_their_structure(client):
         *("scores.rows", "unused.0", "unused.3", "same.0", "same.1"),
     ]
     a, b = torch.randn(2, 7, 4)
-    value = client.run(program, {"b": b, "a": a}, unused, 2.0, None).value
+    value = client.run(program, {"b": b, "a": a}, unused, 2.0, None, executor="xla").value
     assert type(value["scores"]) is Scores
     assert (type(value["scores"].rows), value["scores"].rows) == (int, 7)
     assert_close(value["scores"].best.indices, (a + b).argmax(1))
@@ -197,7 +197,7 @@ def test_a_written_argument_is_written_by_the_program_and_not_by_the_export(clie
     assert (example == -1).all()
     here = torch.randn(5, 3)
     there = here.clone()
-    assert_close(client.run(program, there).value, module(here))
+    assert_close(client.run(program, there, executor="xla").value, module(here))
     assert torch.equal(there, here)
 
 

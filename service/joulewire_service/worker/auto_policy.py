@@ -37,9 +37,10 @@ class AutoPolicy:
 
     def __init__(self, cost: Cost, cores: int) -> None:
         self._cost = cost
-        # The estimate is for one core, and BLAS uses them all.
+        # The estimate is for one core. Matrix products, with their many FLOPs a byte, use them all.
+        threads = cores if cost.flops > cost.memory_bytes else 1
         self._hoped_seconds = max(
-            cost.reference_seconds / (_MARGIN * cores), cost.steps * _LEAST_STEP_SECONDS
+            cost.reference_seconds / (_MARGIN * threads), cost.steps * _LEAST_STEP_SECONDS
         )
         self._reference, self._xla = _Runs(), _Runs()
         self._spent_seconds = 0.0  # on the reference

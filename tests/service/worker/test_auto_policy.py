@@ -16,8 +16,8 @@ NODES = 100
 class Program:
     """It takes a second to compile. A call is `r` or `x`, after a `g` if a run was given up."""
 
-    def __init__(self, monkeypatch, estimate, *, presumed=None, steps=NODES):
-        cost = Cost(0, 0, 0, 1.0, estimate, presumed or estimate, steps, exact=presumed is None)
+    def __init__(self, monkeypatch, estimate, *, presumed=None, steps=NODES, flops=0):
+        cost = Cost(flops, 1, 0, 1.0, estimate, presumed or estimate, steps, exact=presumed is None)
         self.policy, self.now, self.compiled = AutoPolicy(cost, cores=2), 0.0, False
         monkeypatch.setattr(auto_policy, "clock", lambda: self.now)
 
@@ -84,6 +84,11 @@ def test_a_slower_reference_is_tried_briefly_and_a_hopeless_one_never(program):
     assert slow.now <= 10 * 5 + 3 * 20
     assert set(program(100).calls(200, 100, 5)) == {"x"}
     assert set(program(10, steps=10**7).calls(200, 40, 5)) == {"x"}
+
+
+def test_only_matrix_products_are_expected_to_gain_from_more_cores(program):
+    assert program(20, flops=100).calls(4, 3, 5) == "xxxr"
+    assert program(20).calls(4, 3, 5) == "xxxx"
 
 
 @pytest.mark.parametrize("noisy", range(1, 10))
