@@ -39,7 +39,7 @@ def test_a_graph_and_its_captured_arrays_are_sent_once(server, relay):
     def uploads(rows):
         seen.clear()
         x = np.ones((rows, 200))
-        report = (result := client.run(layer, x)).report
+        report = (result := client.run(layer, x, executor="xla")).report
         np.testing.assert_allclose(result.value, layer(x))
         return [len(each.body) // weights.nbytes for each in relay.sent("PUT")], report
 
