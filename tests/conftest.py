@@ -5,8 +5,10 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+import joulewire
 from tests.support import execution
 
+joulewire._import_public_names()  # tests reach the tracer without going through them
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,55 +1,35 @@
 """Run a NumPy function on another machine; get back the result and the joules that it cost."""
 
-from joulewire._client import AsyncClient, Client
-from joulewire._files import read, write
-from joulewire._local import local
-from joulewire._programs import from_torch, load
-from joulewire._resident import ResidentTensor
-from joulewire._results import Result
-from joulewire_protocol.comparison import Comparison, compare
-from joulewire_protocol.errors import (
-    AuthenticationError,
-    BusyError,
-    ComputationError,
-    ConnectError,
-    DeadlineError,
-    ForbiddenError,
-    GraphError,
-    InputError,
-    JoulewireError,
-    LimitError,
-    MediaTypeError,
-    PayloadError,
-    ProgramNotFoundError,
-    RequestError,
-    StalledBodyError,
-    StorageError,
-    TensorNotFoundError,
-    TraceError,
-    UnsupportedError,
-    VerificationError,
-    WorkerLostError,
-)
-from joulewire_protocol.profiles import Profile
-from joulewire_protocol.reports import Report
-from joulewire_protocol.warnings import JoulewireWarning
-from joulewire_tracer import (
-    Program,
-    cond,
-    default_rng,
-    dot_general,
-    fori_loop,
-    scan,
-    trace,
-    while_loop,
-)
+# The SDK is imported when one of its names is first used, so that `local` can start its server
+# first, and the two processes' imports overlap.
 
-__all__ = [
-    "AsyncClient", "AuthenticationError", "BusyError", "Client", "Comparison", "ComputationError",
-    "ConnectError", "DeadlineError", "ForbiddenError", "GraphError", "InputError", "JoulewireError",
-    "JoulewireWarning", "LimitError", "MediaTypeError", "PayloadError", "Profile", "Program",
-    "ProgramNotFoundError", "Report", "RequestError", "ResidentTensor", "Result",
-    "StalledBodyError", "StorageError", "TensorNotFoundError", "TraceError", "UnsupportedError",
-    "VerificationError", "WorkerLostError", "compare", "cond", "default_rng", "dot_general",
-    "fori_loop", "from_torch", "load", "local", "read", "scan", "trace", "while_loop", "write",
-]  # fmt: skip
+import importlib as _importlib
+import typing as _typing
+
+import ml_dtypes as _ml_dtypes  # noqa: F401  # from now on, "bfloat16" names a dtype
+
+from joulewire._local import local as local
+
+
+def _import_public_names() -> None:
+    """All at once, which leaves a plain module for the tracer to look into."""
+    public = _importlib.import_module("joulewire._public")
+    globals().update({name: getattr(public, name) for name in (*public.__all__, "__all__")})
+    for hook in "__getattr__", "__dir__":
+        globals().pop(hook, None)
+
+
+if _typing.TYPE_CHECKING:
+    from joulewire._public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            _import_public_names()
+        if name not in globals():
+            raise AttributeError(f"module 'joulewire' has no attribute {name!r}", name=name)
+        return globals()[name]
+
+    def __dir__():
+        _import_public_names()
+        return list(globals())

@@ -1,4 +1,7 @@
-"""A private server, for as long as a `with` block lasts."""
+"""A private server, for as long as a `with` block lasts.
+
+It imports nothing slow until the server is starting.
+"""
 
 import importlib
 import os
@@ -10,8 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import IO, Any, Literal, NoReturn
 
-from joulewire._client import Client
-from joulewire_protocol.errors import ConnectError
+import joulewire
 
 SERVER_COMMAND = [sys.executable, "-P", "-m", "joulewire_service"]
 # These would make it someone else's server. Limits and meter settings are inherited.
@@ -19,15 +21,11 @@ _NOT_INHERITED = ("SSL_CERTFILE", "SSL_KEYFILE", "RAY", "MODELS")
 _EXIT_SECONDS = 10
 
 
-class _LocalClient(Client):
-    _use_proxy = False
-
-
-class _LocalServer(AbstractContextManager[Client]):
-    def __init__(self, serving: AbstractContextManager[Client]) -> None:
+class _LocalServer(AbstractContextManager["joulewire.Client"]):
+    def __init__(self, serving: AbstractContextManager["joulewire.Client"]) -> None:
         self._serving = serving
 
-    def __enter__(self) -> Client:
+    def __enter__(self) -> "joulewire.Client":
         return self._serving.__enter__()
 
     def __exit__(self, *exception: Any) -> bool | None:
@@ -42,7 +40,7 @@ class _LocalServer(AbstractContextManager[Client]):
 
 def local(
     *, device: Literal["auto", "cpu", "gpu", "tpu"] = "auto", workers: int | None = None
-) -> AbstractContextManager[Client]:
+) -> AbstractContextManager["joulewire.Client"]:
     """Start a server on loopback with a token and a data directory of its own; yield its client.
 
     The server stops when the block ends, or when this process does, however it dies. A forked
@@ -52,7 +50,7 @@ def local(
 
 
 @contextmanager
-def _serving(device: str, workers: int | None) -> Iterator[Client]:
+def _serving(device: str, workers: int | None) -> Iterator["joulewire.Client"]:
     token, owner = secrets.token_urlsafe(), os.getpid()
     ignored = {f"JOULEWIRE_{name}" for name in _NOT_INHERITED}
     environment = {key: value for key, value in os.environ.items() if key.upper() not in ignored}
@@ -80,10 +78,14 @@ def _serving(device: str, workers: int | None) -> Iterator[Client]:
         assert server.stdin and server.stdout  # noqa: PT018
         url = ""
         try:
-            importlib.import_module("joulewire._http.transport")  # while the server starts
+            # While the server starts:
+            class LocalClient(joulewire.Client):
+                _use_proxy = False
+
+            importlib.import_module("joulewire._http.transport")
             url = server.stdout.readline().decode().strip()
             if url:
-                with _LocalClient(url, token=token) as client:
+                with LocalClient(url, token=token) as client:
                     yield client
         finally:
             if os.getpid() == owner:
@@ -91,7 +93,7 @@ def _serving(device: str, workers: int | None) -> Iterator[Client]:
                 if url:
                     sys.stderr.write(said)
         if not url:
-            raise ConnectError(
+            raise joulewire.ConnectError(
                 f"the private server did not start: {said.strip().removeprefix('error: ')}"
             )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib.util
 import sys
 import tempfile
@@ -20,6 +21,7 @@ def main() -> None:
             f"a server needs the `server` extra, as {missing[0]} is not installed: install "
             "joulewire[server], or give the URL of a server that runs elsewhere"
         )
+    gc.disable()  # until the imports are done: collecting would add a sixth to their time
     from joulewire_service import settings
 
     flags = settings.parse_flags(sys.argv[1:])

@@ -113,3 +113,16 @@ def test_jax_is_asked_at_the_start_where_it_may_have_an_accelerator(plugin, tmp_
     (tmp_path / plugin).mkdir()
     with pytest.raises(jw.ConnectError, match="JAX was asked"), jw.local():
         pass
+
+
+def test_the_sdk_is_imported_when_a_name_is_first_used():
+    script = (
+        "import sys, numpy as np, joulewire as jw\n"
+        "jw.local, np.dtype('bfloat16')\n"
+        "assert not {'pydantic', 'joulewire_tracer', 'httpx'} & set(sys.modules)\n"
+        "from joulewire import *\n"
+        "assert Client is jw.Client and set(jw.__all__) <= set(dir(jw))\n"
+        "assert not hasattr(jw, 'nothing') and '__getattr__' not in vars(jw)\n"
+        "assert not {'jax', 'scipy', 'onnx'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -21,6 +21,7 @@ from joulewire._local import SERVER_COMMAND
 from joulewire_protocol.errors import JoulewireError
 from joulewire_protocol.text import escape_unprintable
 
+joulewire._import_public_names()  # a user's function may first name one while it is traced
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,

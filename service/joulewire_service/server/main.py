@@ -47,10 +47,11 @@ async def _serve(settings: Settings, listener: socket.socket, private: bool) -> 
         task = asyncio.current_task()
         threading.Thread(target=_cancel_on_end_of_input, args=[task], daemon=True).start()
     service = Service(settings)
-    # FastAPI and uvicorn are imported while the first worker imports JAX.
+    # FastAPI and uvicorn are imported while the first worker starts.
     making = asyncio.create_task(asyncio.to_thread(_make_server, service))
     async with service.running():
         server = await making
+        gc.enable()
         if settings.models:
             from joulewire_service.server.model_loading import ModelLoader  # it imports onnx
 

@@ -226,6 +226,17 @@ def test_every_worker_is_warmed_and_a_new_one_too(tmp_path):
         assert found["inference_count"] == 1
 
 
+@pytest.mark.slow
+def test_a_warm_up_compiles_a_model_that_runs_as_a_graph(tmp_path):
+    entry = put(
+        tmp_path / "models", "narrow", [1], WARMUP.replace("FP32", "BF16") % (2, "zero_data: true")
+    )
+    model = from_text("m (bfloat16[n, 2] x) => (bfloat16[n, 2] y) { y = Add(x, x) }")
+    (entry / "1/model.onnx").write_bytes(model)
+    with serving(tmp_path, f"--models={tmp_path / 'models'}") as server:
+        wait_until(lambda: server.metric('xla_checks_total{result="passed"}') == 1, seconds=30)
+
+
 def test_warm_up_data_comes_from_a_file_for_one_row(tmp_path):
     entry = put(tmp_path, "m", [1], WARMUP % (2, 'input_data_file: "row"'))
     (warmup,) = find_model(entry).config.warmups
