@@ -205,8 +205,12 @@ def test_a_registered_model_batches_what_waits_and_does_after_a_restart(tmp_path
         pool.submit(client.run, "endless", np.array(1.0), executor="reference", timeout=2)
         server.wait_for(busy=1)
         given = [[[0, 1]], [[2, 1]], [[3, 0]]]  # which xla pads to four rows
-        waiting = [pool.submit(call) for call in runs(client, "look_up", "ids", given)]
-        hurried = pool.submit(*runs(client, "look_up", "ids", [[[0, 0]]], timeout=0.5))
+        waiting = [
+            pool.submit(call) for call in runs(client, "look_up", "ids", given, executor="xla")
+        ]
+        hurried = pool.submit(
+            *runs(client, "look_up", "ids", [[[0, 0]]], executor="xla", timeout=0.5)
+        )
         assert isinstance(hurried.exception(), jw.DeadlineError)
         for future, ids in zip(waiting, given, strict=True):
             assert_looked_up(future.result().value.get, ids)

@@ -1,12 +1,15 @@
 """`auto` on a real server, whose policy sees only the times that each call's input names."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import joulewire as jw
 from joulewire_protocol.reports import NOT_WORTH_COMPILING, REFERENCE_IS_FASTER, TIMING_REFERENCE
 from tests.support.faults import SLEEP_SECONDS
-from tests.support.servers import serving
+from tests.support.onnx_models import from_text, program_of
+from tests.support.servers import endless, serving
 
 pytestmark = [
     pytest.mark.one_machine,
@@ -151,3 +154,20 @@ def test_each_precision_has_a_choice_of_its_own(client):
         assert result.value[0] == np.float32(result.value[0]) > 0
     with pytest.raises(jw.UnsupportedError, match="has no tf32"):
         client.run(np.arcsinh, x, precision="tf32")
+
+
+@pytest.mark.slow
+def test_a_batch_is_compared_with_single_runs_on_its_own_executor(server, client, tmp_path):
+    model = from_text("m (double[n, 2] x) => (double[n, 2] y) { y = Asinh(x) }")
+    client.register("rows", program_of(model, tmp_path), max_batch_size=8)
+    client.register("endless", jw.trace(endless, np.array(1.0)))
+    given = [seconds(LONG + row)[None] for row in range(3)]
+    before = server.metric('xla_checks_total{result="passed"}')  # a second single run would compile
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(client.run, "endless", np.array(1.0), executor="reference", timeout=2)
+        server.wait_for(busy=1)
+        results = list(pool.map(lambda x: client.run("rows", {"x": x}), given))
+    for result, x in zip(results, given, strict=True):
+        np.testing.assert_array_equal(result.value["y"], np.arcsinh(x))
+        assert (result.report.executor, result.report.batch_size) == ("reference", 3)
+    assert server.metric('xla_checks_total{result="passed"}') == before
