@@ -80,7 +80,7 @@ class Invocation:
 
 
 class TracedInvocation(Invocation):
-    """A graph that was traced just now. A more general one may run in its place."""
+    """A function's graph, with this call's inputs. A more general one may run in its place."""
 
     repeats = False  # whether it is a segment that follows another
 

@@ -15,7 +15,7 @@ from joulewire._results import Result
 from joulewire_protocol.options import RunOptions
 from joulewire_protocol.reports import Report
 from joulewire_tracer.core.segments import Segment
-from joulewire_tracer.numpy.capture.tracing import trace_call
+from joulewire_tracer.numpy.capture.reuse.cache import Lookup
 
 _Value = TypeVar("_Value")
 _MAX_IDS_IN_A_HEADER = 100
@@ -41,7 +41,8 @@ class SegmentedCall:
         self, function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Steps[FunctionInvocation]:
         try:
-            call = yield from _as_steps(lambda: trace_call(function, arguments, server=self))
+            lookup = Lookup(function, arguments, self)
+            call = lookup.reused or (yield from _as_steps(lookup.trace))
             invocation = FunctionInvocation(call)
         except BaseException:
             self.release()

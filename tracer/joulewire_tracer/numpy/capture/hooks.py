@@ -61,6 +61,8 @@ class Operator(Hook):
     def prepared(self, session: Session, left: Any, right: Any) -> tuple[Any, Any]:
         if self.in_place and type(left) is not Traced and isinstance(left, CONTAINERS):
             session.journal.note_contents(left)
+        if self.name == "mod" and type(left) in (str, bytes):
+            session.makes_text = True
         if session.speculating:
             session.note_use((left, right))
             special = f"__i{self.name}__"
@@ -255,6 +257,7 @@ class Operand(_Named):
             return thing
         session.note_use(thing, 0 if self.name == "__iter__" else 4)
         if self.name == "__format__":
+            session.makes_text = True
             libraries.require_up_to_date(session, format, thing := up_to_date(session, thing))
             return thing
         if kind in _BUILT_IN:

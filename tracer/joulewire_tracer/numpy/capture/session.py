@@ -42,6 +42,7 @@ class Session(Trace):
         self.entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # each with its globals
         self.callees: dict[int, tuple[Any, Any]] = {}  # each with what is called in its place
         self.escaped = False  # whether code without hooks may have stored a traced array
+        self.makes_text = False  # of an array or an object, which may show its address
         self.has_labelled = False  # whether an operand may stand for another library's array
         self.operation_count = 0  # of Python's own
         self.client_elements = 0  # that large operations have gone through in the client

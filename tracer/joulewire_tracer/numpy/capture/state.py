@@ -199,6 +199,11 @@ class State:
             self._recipes or self._writes or self.has_arrays or self._session.outside.written
         )
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Unlike `is_empty`, it counts the stores that need no reply."""
+        return self.is_empty and not (self._changes or self._backups)
+
     def commit(self, outputs: Sequence[Any]) -> None:
         self._backups.clear()
         self._outputs = list(map(standalone, outputs))

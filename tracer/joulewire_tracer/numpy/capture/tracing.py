@@ -66,22 +66,24 @@ class TracedCall:
     program: TracedProgram
     binding: Binding
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State | None) -> None:
+        self._state = state  # None if an earlier trace is reused
         self.objects: dict[int, Any] = {}  # what the result's nodes stand for, by their ids
         self.aliases: dict[int, tuple[int, Any]] = {}  # likewise for stored arrays, with outputs
         self.state_outputs: list[int] = []
         self.stores = False  # whether it leaves anything behind that must wait for the reply
         self.client_seconds = 0.0
+        self.step_count = 0
         self.inputs: Sequence[Any] | None = None  # of the last segment, if the graph broke
         self.notes: tuple[str, ...] = ()
+        self.is_repeatable = False  # whether its program and notes are all that came of the trace
 
     @property
     def returns_objects(self) -> bool:
         return any(container_kind(each) is None for each in self.objects.values())
 
     def finish(self, outputs: Sequence[Any]) -> Any:
-        if not (self.stores or self.objects or self.aliases):
+        if self._state is None or not (self.stores or self.objects or self.aliases):
             return self.binding.rebuild(outputs)
         if self.stores:
             self._state.commit(outputs)
@@ -92,7 +94,7 @@ class TracedCall:
         return self.binding.rebuild(outputs, objects)
 
     def abandon(self) -> None:
-        if self.stores:
+        if self._state and self.stores:
             self._state.roll_back()
 
     def undo(self) -> None:
@@ -295,9 +297,16 @@ def _record(
             state.roll_back()
         raise
     call.program = TracedProgram(graph, constants, signature if call.inputs is None else None)
-    call.notes = tuple(session.notes)
+    call.notes, call.step_count = tuple(session.notes), session.step_count
     call.program.named_objects = arguments.named
     call.binding = Binding(signature, arguments.sent)
+    call.is_repeatable = state.changes_nothing and not (
+        call.inputs is not None
+        or call.objects
+        or call.aliases
+        or session.fresh_draw
+        or session.makes_text
+    )
     if not state.is_empty:
         state.withdraw()
         call.stores = not frozen
