@@ -71,13 +71,14 @@ def users_method(thing: Any, name: str) -> FunctionType | None:
 def _with_hooks(code: CodeType, namespace: dict[str, Any]) -> tuple[CodeType, bool]:
     """Also says whether it has loops that cannot be captured for want of their source."""
     from joulewire_tracer.numpy.capture.bytecode import instrument
-    from joulewire_tracer.numpy.capture.flow import rewriting, source
 
     names = {dis.opname[each] for part in nested_code(code) for each in set(part.co_code[::2])}
     has_flow = any("JUMP" in name or name in ("FOR_ITER", "UNARY_NOT") for name in names)
     is_plain = not code.co_flags & _SUSPENDING and not code.co_name.startswith("<")
     if not (has_flow and is_plain and user_file(code.co_filename, namespace)):
         return instrument(code), False
+    from joulewire_tracer.numpy.capture.flow import rewriting, source  # slow to import
+
     definition = source.definition_of(code, namespace)
     if definition is None:
         return instrument(code), any("BACKWARD" in name for name in names)

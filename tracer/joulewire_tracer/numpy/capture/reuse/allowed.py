@@ -6,6 +6,8 @@ import functools
 import itertools
 import math
 import operator
+import sys
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -62,9 +64,9 @@ def _public(module: Any) -> list[Any]:
 
 PURE: dict[int, Any] = {id(each): each for each in _listed()}  # it keeps the ids theirs
 
-# Attributes that write files, give out addresses, or look up names that the code does not mention.
+# Attributes that write files, or lead to addresses, code or names that a key does not cover.
 FORBIDDEN_ATTRIBUTES = frozenset({
-    "tofile", "dump", "ctypes", "format", "format_map", "mro",
+    "tofile", "dump", "ctypes", "format", "format_map", "mro", "fset", "fdel",
     "gi_frame", "cr_frame", "ag_frame", "tb_frame",
 })  # fmt: skip
 # NumPy and Python look for these on any object, as `np.sum(thing)` looks for `thing.sum`.
@@ -77,9 +79,10 @@ IMPLICIT_ATTRIBUTES = frozenset({
 
 def is_pure(thing: Any) -> bool:
     """SciPy's functions join the list as they are met, since the tracer does not import it."""
-    if type(thing) in _SCIPYS_TYPES and scipy.implementation_of(thing):
+    if type(thing) is np.ufunc:
+        is_scipys = getattr(sys.modules.get("scipy.special"), thing.__name__, None) is thing
+    else:
+        is_scipys = type(thing) is FunctionType and scipy.implementation_of(thing) is not None
+    if is_scipys:
         PURE[id(thing)] = thing
     return id(thing) in PURE
-
-
-_SCIPYS_TYPES = (np.ufunc, type(_listed))

@@ -1,8 +1,10 @@
 """The traces that can be reused, under their keys.
 
-A trace is reused once two calls with one key have given the same program, and the second has left
-the key as it found it. There is no lock: each step on the shared dicts is atomic, and the worst
-that a race can do is to lose an entry.
+A trace is kept once calls with one key have given the same program and left the key as they found
+it. Another thread could change a value and change it back during a trace, so among threads more
+calls must agree, and twice as many after each change that is seen.
+
+There is no lock: each step on the shared dicts is atomic, and a race can only lose an entry.
 """
 
 import collections
@@ -10,6 +12,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sized
@@ -33,6 +36,7 @@ MAX_BYTES = 2**28
 _MAX_HINTS = 4096
 _FREE_MISSES = 8  # in a row; after these, more and more calls go without a key
 _MAX_SKIPPED = 32
+_TRACES_AMONG_THREADS = 8
 _TOKEN_BYTES, _NODE_BYTES = 64, 1024  # about the memory that each takes
 # What takes as long as comparing so many bytes:
 _TOKEN_COST, _NODE_COST, _TRACE_COST, _CONSTANT_BYTE_COST = 2**10, 2**17, 2**21, 8
@@ -45,6 +49,7 @@ class _History:
 
     attributes: frozenset[str] = frozenset()
     misses: int = 0
+    races: int = 0  # the times that a key changed during a trace
     to_skip: int = 1  # most functions are called once
 
 
@@ -75,7 +80,7 @@ class _Reading(NamedTuple):
 
 
 _ENTRIES: dict[tuple[Any, ...], _Entry] = {}
-_FIRST_DIGESTS: dict[int, str] = {}  # by the hash of the tokens
+_STREAKS: dict[int, tuple[str, int]] = {}  # a digest, and how often in a row; by the tokens' hash
 _HISTORIES: dict[int, _History] = {}
 _CLOCK = itertools.count()
 
@@ -101,21 +106,28 @@ class Lookup:
             history.to_skip = min(history.misses - _FREE_MISSES, _MAX_SKIPPED)
 
     def trace(self) -> TracedCall:
-        before = self._before
+        before, history = self._before, self._history
         if before is None:
             return trace_call(self._function, self._arguments, server=self._server)
-        first_digest = _FIRST_DIGESTS.pop(hashed := hash(before.tokens), None)
-        contents = [bytes(_dense(each)) for each in before.key.large] if first_digest else []
+        digest, count = _STREAKS.pop(hashed := hash(before.tokens), ("", 0))
+        needed = (2 if threading.active_count() == 1 else _TRACES_AMONG_THREADS) << history.races
+        is_last = count + 1 >= needed
+        contents = [bytes(_dense(each)) for each in before.key.large] if is_last else []
         with _noting_warnings() as warned:
             call = trace_call(self._function, self._arguments, server=self._server)
         if warned or not _is_reusable(call, before):
             return call
-        if first_digest != call.program.digest:
-            _make_room(_FIRST_DIGESTS)
-            _FIRST_DIGESTS[hashed] = call.program.digest
-        elif (after := self._read()) and after.tokens == before.tokens and after.holds(contents):
+        _make_room(_STREAKS)
+        if call.program.digest != digest:
+            _STREAKS[hashed] = call.program.digest, 1
+        elif not (after := self._read()) or after.tokens != before.tokens:
+            history.races += 1
+        elif not is_last:
+            _STREAKS[hashed] = digest, count + 1
+            history.misses = history.to_skip = 0
+        elif after.holds(contents):
             _store(before, call, contents)
-            self._history.misses = self._history.to_skip = 0
+            history.misses = history.to_skip = 0
         return call
 
     def _read(self) -> _Reading | None:

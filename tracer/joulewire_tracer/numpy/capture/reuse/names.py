@@ -48,22 +48,20 @@ def _read(code: CodeType) -> Names:
             return Names(code, False)
         chain: list[str] = []
         for each in dis.get_instructions(part):
-            is_free = each.opcode in dis.hasfree and each.argval in code.co_freevars
+            is_free = each.opname.endswith("DEREF") and each.argval in code.co_freevars
             if each.opname in _ATTRIBUTE_LOADS:
                 attributes.add(each.argval)
                 chain.append(each.argval)
             elif each.opname == "LOAD_GLOBAL" or (is_free and each.opname == "LOAD_DEREF"):
                 loads.append((not is_free, each.argval, chain := []))
-            elif (
-                each.opcode in dis.hasname
-                or each.opname in _FORBIDDEN
-                or (is_free and each.opname not in ("LOAD_CLOSURE", "MAKE_CELL"))
-            ):
+            elif is_free or each.opcode in dis.hasname or each.opname in _FORBIDDEN:
                 return Names(code, False)
             elif each.opname != "EXTENDED_ARG":
                 chain = []
     if any(name.startswith("__") or name in FORBIDDEN_ATTRIBUTES for name in attributes):
         return Names(code, False)
+    loaded = {name for is_global, name, _ in loads if not is_global}
+    loads += [(False, name, []) for name in code.co_freevars if name not in loaded]
     found = dict.fromkeys((is_global, name, tuple(chain)) for is_global, name, chain in loads)
     return Names(
         code,
