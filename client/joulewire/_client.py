@@ -72,7 +72,7 @@ class Client(_Unpicklable):
     ) -> Result:
         """Run a function, a `Program` or a registered name on the server.
 
-        A function is traced on every call; freeze it with `jw.trace` for a hot loop. `verify` also
+        A function is traced again unless all that it reads is provably unchanged. `verify` also
         runs the reference, and raises `VerificationError` if the outputs differ. `timeout` is in
         seconds. `keep` leaves the results on the server, and `out` receives them in your arrays.
         """

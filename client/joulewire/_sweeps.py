@@ -8,6 +8,7 @@ the starts of slices, such as the `k` of `history[k] = error`.
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic_core import to_json
@@ -36,6 +37,9 @@ class Sweeps:
     def __init__(self) -> None:
         self._known: dict[bytes, _Sweep] = {}
         self._slices: dict[bytes, _Slices] = {}
+        # For the traces that are reused, which come again as the same object.
+        self._answers: WeakKeyDictionary[TracedProgram, tuple[TracedProgram, list[Array]]]
+        self._answers = WeakKeyDictionary()
 
     def generalised(
         self, program: TracedProgram, *, repeats: bool = False
@@ -44,6 +48,14 @@ class Sweeps:
 
         If it probably `repeats`, as a segment in a loop does, its writes are expected to move.
         """
+        answer = self._answers.get(program) or self._generalised(program, repeats=repeats)
+        if answer[0] is not program:
+            self._answers[program] = answer
+        return answer
+
+    def _generalised(
+        self, program: TracedProgram, *, repeats: bool
+    ) -> tuple[TracedProgram, list[Array]]:
         graph, key = program.graph, _skeleton(program.graph)
         if starts := slice_starts(graph):
             slices = self._slices.pop(key, None) or _Slices(_displaced(graph) if repeats else graph)

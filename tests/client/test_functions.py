@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import joulewire as jw
+from joulewire_tracer.numpy.capture.reuse import cache
 from tests.support.models import SCENES, Decoder, Descent
 from tests.support.servers import endless
 from tests.support.tracing import assert_same
@@ -140,6 +141,47 @@ def test_work_in_the_client_is_warned_of_and_noted(client):
 def _decay(u, rate, scale):
     u = jw.fori_loop(0, 3, lambda i, u: u - rate * u * math.exp(-rate), u)
     return u * scale / (1 + rate) + 0.25
+
+
+def test_a_reused_trace_serves_every_kind_of_call(server, client, monkeypatch):
+    traces, trace_call = [], cache.trace_call
+    monkeypatch.setattr(
+        cache, "trace_call", lambda *a, **k: traces.append(1) or trace_call(*a, **k)
+    )
+    weights, rate = np.ones((3, 200)), 0.0
+
+    def layer(x):
+        return x @ weights * rate
+
+    for rate in (0.25, 0.75, 1.25):  # noqa: B007  the later ones run as a sweep
+        weights[-1, -1] += 1
+        inputs = [X + i for i in range(16)]
+        assert_same([each.value for each in client.map(layer, inputs)], list(map(layer, inputs)))
+        traces.clear()
+        assert_same(client.run(layer, X).value, layer(X))
+        assert not traces
+    out = np.empty((4, 200))
+    with client.put(X) as resident:
+        for _ in range(12):
+            traces.clear()
+            with client.run(layer, resident, keep=True).value as kept:
+                assert_same(kept.numpy(), layer(X))
+            assert_same(client.run(layer, X, out=out).value, layer(X))
+    assert not traces
+
+    async def run_async():
+        async with jw.AsyncClient(server.url, token=server.token) as other:
+            return await other.run(layer, X)
+
+    assert_same(asyncio.run(run_async()).value, layer(X))
+    assert not traces
+
+
+def test_a_reused_trace_keeps_its_notes(client):
+    namespace = {}
+    exec("def f(x):\n for _ in range(20): x = x + 1\n return x", namespace)  # noqa: S102
+    (notes,) = {client.run(namespace["f"], X).report.notes for _ in range(12)}
+    assert "its source is missing" in notes[0]
 
 
 def test_a_sweep_compiles_at_most_once_more(client):

@@ -1,7 +1,6 @@
 """Describes all that a call can read, without running any of the user's code."""
 
 import abc
-import collections
 import dataclasses
 import functools
 import operator
@@ -18,10 +17,12 @@ from joulewire_tracer.numpy.capture.journal import ABSENT, Member, attributes_of
 from joulewire_tracer.numpy.capture.reuse.allowed import IMPLICIT_ATTRIBUTES, PURE, is_pure
 from joulewire_tracer.numpy.capture.reuse.names import Chain, names_in
 from joulewire_tracer.program.signature import Placeholder
+from joulewire_tracer.program.structure import lookalike
 
 _MAX_TOKENS = 2**14
 _SMALL_BYTES = 1024  # the elements of an array up to this size are in the key itself
 _SAMPLED = 16  # of a larger one, so that most arrays of one shape get keys of their own
+_OWNS_DATA = 1 << 2  # among an array's flags
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _EXACT = frozenset({type(None), bool, int, str, bytes})  # equal values cannot be told apart
 _SCALARS = frozenset(dtype.type for dtype in DTYPE_NAMES)
@@ -37,7 +38,7 @@ _INERT_NAMES = """
 _INERT = frozenset(f"__{name}__" for name in _INERT_NAMES.split())
 _UNUSED_BY_INSTANCES = _INERT | {"__init__", "__post_init__"}
 _OPAQUE = ("__getattr__", "__getattribute__", "__array__", "__dlpack__", "__get__")
-_NAMEDTUPLE: Any = collections.namedtuple("_NAMEDTUPLE", "field")
+_NAMEDTUPLE: Any = lookalike("Specimen", ("field",))
 _NAMEDTUPLES_OWN = (_NAMEDTUPLE._make.__code__, _NAMEDTUPLE.__getnewargs__.__code__)
 _FIELD = type(_NAMEDTUPLE.field)
 _DESCRIPTORS = frozenset({staticmethod, classmethod, property, MemberDescriptorType, _FIELD})
@@ -179,7 +180,8 @@ class Key:
         dtype = array.dtype
         if dtype not in DTYPE_NAMES or (array.base is not None and "base" in self._attributes):
             raise Unkeyable
-        self.tokens += (np.ndarray, type(dtype), array.shape, array.strides, array.flags.num)
+        flags = array.flags.num if "flags" in self._attributes else array.flags.num & ~_OWNS_DATA
+        self.tokens += (np.ndarray, type(dtype), array.shape, array.strides, flags)
 
     def _function(self, function: Any) -> None:
         names, namespace = names_in(function.__code__), function.__globals__
