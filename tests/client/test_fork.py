@@ -22,6 +22,7 @@ def echo(first, count):
     for number in range(first, first + count):
         x = np.full(20_000 if number % 2 else 3, number)
         assert (wait(client.run("identity", x)).value == x).all(), "another process's answer"
+        assert wait(client.run(lambda x: x[0] + first, np.arange(3))).value == first
 
 def fork(child):
     if pid := os.fork():

@@ -161,11 +161,11 @@ def test_a_reused_trace_serves_every_kind_of_call(server, client, monkeypatch):
         assert_same(client.run(layer, X).value, layer(X))
         assert not traces
     out = np.empty((4, 200))
-    with client.put(X) as resident:
+    with client.scope():
+        resident = client.put(X)
         for _ in range(12):
             traces.clear()
-            with client.run(layer, resident, keep=True).value as kept:
-                assert_same(kept.numpy(), layer(X))
+            assert_same(client.run(layer, resident, keep=True).value.numpy(), layer(X))
             assert_same(client.run(layer, X, out=out).value, layer(X))
     assert not traces
 

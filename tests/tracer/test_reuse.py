@@ -344,7 +344,7 @@ def effects():
     python_rng, generator, count = random.Random(0), (i for i in range(99)), 0
     logger = logging.Logger("effects")
     logger.addHandler(logging.StreamHandler(out))
-    counts, nested = collections.defaultdict(int), [[]]
+    counts, nested, average = collections.defaultdict(int), [[]], np.mean
 
     def counting(x):
         nonlocal count
@@ -416,7 +416,7 @@ def effects():
         "percent": (lambda x: x + len("%s" % [shown]), out.getvalue),
         "constructor": (lambda x: Made() and x, out.getvalue),
         "__getattr__": (lambda x: x + dynamic.k, out.getvalue),
-        "duck typing": (lambda x: x + np.mean(ducked), out.getvalue),
+        "duck typing": (lambda x: x + average(ducked), out.getvalue),
         "graph break": (lambda x: x * len(range(int(x.sum()))), int),
         "one element": (lambda x: x * [1, 2, 3][int(x[0])], int),
     }
@@ -488,11 +488,25 @@ def test_aliasing_and_writability_count():
         with pytest.raises(jw.TraceError, match=words):
             call(function, a, b)
 
+    captured = np.ones(4)
+    settle(function, np.ones(4), np.ones(4))
+    with pytest.raises(jw.TraceError, match="captured array"):
+        call(function, captured, np.ones(4))
+
     def same(a, b):
         return a + (a is b)
 
     settle(same, X, X.copy())
     assert_same(call(same, X, X)[0], X + 1)
+
+
+def test_strides_count():
+    def function(x):
+        return x.ravel("K")
+
+    block = np.arange(8.0).reshape(2, 2, 2)
+    settle(function, block.transpose(1, 0, 2))
+    assert_same(call(function, block.transpose(0, 2, 1))[0], np.arange(8.0))
 
 
 def test_a_resident_input_is_keyed_by_its_type():

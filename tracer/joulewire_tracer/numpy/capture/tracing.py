@@ -99,6 +99,8 @@ class TracedCall:
 
     def undo(self) -> None:
         """`abandon`, which also takes back the stores that did not have to wait for a reply."""
+        if self._state is None:
+            return
         if not self.stores:
             self._state.withdraw()
         self._state.roll_back()

@@ -37,7 +37,10 @@ _INERT_NAMES = """
 """
 _INERT = frozenset(f"__{name}__" for name in _INERT_NAMES.split())
 _UNUSED_BY_INSTANCES = _INERT | {"__init__", "__post_init__"}
-_OPAQUE = ("__getattr__", "__getattribute__", "__array__", "__dlpack__", "__get__")
+_OPAQUE = frozenset({
+    "__getattr__", "__getattribute__", "__get__",
+    "__array__", "__array_interface__", "__array_struct__", "__dlpack__",
+})  # fmt: skip
 _NAMEDTUPLE: Any = lookalike("Specimen", ("field",))
 _NAMEDTUPLES_OWN = (_NAMEDTUPLE._make.__code__, _NAMEDTUPLE.__getnewargs__.__code__)
 _FIELD = type(_NAMEDTUPLE.field)
@@ -83,10 +86,11 @@ class Key:
 
     def _require_apart(self) -> None:
         """A trace refuses some uses of memory that is both an input and a captured array."""
+        views = [each for each in self._captured if not each.flags.owndata]
         for given in self.inputs if self._captured else ():
-            for array in self._captured if type(given) is np.ndarray else ():
-                both_own = given.base is None and array.base is None
-                if given is array if both_own else np.may_share_memory(given, array):
+            if type(given) is np.ndarray:
+                others = views if given.flags.owndata else self._captured
+                if id(given) in self._seen or any(np.may_share_memory(given, e) for e in others):
                     raise Unkeyable
 
     def _argument(self, thing: Any) -> None:
