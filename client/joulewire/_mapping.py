@@ -1,5 +1,6 @@
 """Many runs of one program: a bounded number in flight, results in order, and their total."""
 
+import sys
 import weakref
 from collections.abc import (
     AsyncIterator,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from joulewire._http.transport import Transport
 
 _END = object()
+_LEAST_REQUESTS = 4  # in flight
 
 
 class Batch:
@@ -56,6 +58,8 @@ class Batch:
         self._calls, self._program, self._inputs = calls, program, inputs
         self._in_flight, self._progress, self._options = in_flight, progress, options
         self._may_store = options.keep  # a run that writes a resident argument stores one too
+        # Reading further ahead than `in_flight` could starve an iterator that results refill.
+        self._reads_ahead = in_flight is None and isinstance(inputs, Sized)
         self.count = 0
         self.joules: float | None = 0.0
         self.low_joules: float | None = 0.0
@@ -73,7 +77,9 @@ class Batch:
 
     def results(self, transport: "Transport") -> Generator[Result, None, None]:
         window = transport.drive(self._window())
-        runs = RunsInFlight(transport, self._calls.releaser, window, CancelToken())
+        runs = RunsInFlight(
+            transport, self._calls.releaser, window, self._max_group_size(window), CancelToken()
+        )
         try:
             with self._progress_bar() as advance:
                 items = iter(self._inputs)
@@ -96,7 +102,11 @@ class Batch:
         window = await transport.drive(self._window())
         threads = min(window, transport.MAX_IN_FLIGHT)
         runs = RunsInFlight(
-            transport.blocking, self._calls.releaser, threads, CancelToken(transport.closing)
+            transport.blocking,
+            self._calls.releaser,
+            threads,
+            self._max_group_size(window),
+            CancelToken(transport.closing),
         )
         try:
             with self._progress_bar() as advance:
@@ -120,7 +130,12 @@ class Batch:
 
     def _window(self) -> Steps[int]:
         """Enough runs to keep every worker busy while the next job travels."""
-        return self._in_flight or max(2 * len((yield from self._calls.info())["workers"]), 4)
+        return self._in_flight or max(
+            2 * len((yield from self._calls.info())["workers"]), _LEAST_REQUESTS
+        )
+
+    def _max_group_size(self, window: int) -> int:
+        return sys.maxsize if self._reads_ahead else window // _LEAST_REQUESTS
 
     def _start_next(
         self, items: Iterator[Any], window: int, runs: RunsInFlight
@@ -141,8 +156,8 @@ class Batch:
             runs.start(partial(_failing, error))  # so that it is raised in its turn
             return None
         self._may_store |= alone or invocation.is_segment
-        runs.start(partial(self._run, invocation), alone=alone)
-        return 0 if alone else window - 1
+        group_size = runs.start(partial(self._run, invocation), alone=alone)
+        return 0 if alone else window * (group_size if self._reads_ahead else 1) - 1
 
     def _run(self, invocation: Invocation, kept: list[ResidentTensor]) -> Steps[Result]:
         return waiting_for_room(self._calls.run(invocation, self._options, None, kept))

@@ -17,6 +17,9 @@ NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 RETURN_HEADER = "Joulewire-Return"  # with `keep`, the outputs to send back, as a hexadecimal mask
 RELEASE_HEADER = "Joulewire-Release"  # the ids of resident tensors to delete, between commas
 MEMO_HEADER = "Joulewire-Memo-Bytes"  # of text that ends a job's body, and is kept with the job
+# On a request, how many bundles of one size its body holds. On the reply to one, how many such
+# calls may be sent together; on the reply to several, the status and the size of each one's reply.
+CALLS_HEADER = "Joulewire-Calls"
 MAX_MEMO_BYTES = 2**20
 
 

@@ -22,9 +22,11 @@ _HEALTH_CHECK = Request("GET", "/health/live")
 
 
 def run_steps(
-    steps: Steps[Value], perform: Callable[[Request | float], Reply | ConnectError | None]
+    steps: Steps[Value],
+    perform: Callable[[Request | float], Reply | ConnectError | None],
+    reply: Reply | ConnectError | None = None,
 ) -> Value:
-    reply = None
+    """`reply` is to the last step, if the steps have begun."""
     try:
         while True:
             try:
@@ -42,14 +44,19 @@ class Transport:
         self._buffers = PrivatePool(_MAX_IDLE_BUFFER_BYTES)
         self._idle: list[Connection] = []  # no lock, since a fork could copy it while it is held
 
-    def drive(self, steps: Steps[Value], cancel: CancelToken = _NEVER_CANCELLED) -> Value:
+    def drive(
+        self,
+        steps: Steps[Value],
+        cancel: CancelToken = _NEVER_CANCELLED,
+        reply: Reply | ConnectError | None = None,
+    ) -> Value:
         def perform(step: Request | float) -> Reply | ConnectError | None:
             if isinstance(step, Request):
                 return self.send(step, cancel)
             cancel.sleep(step)
             return None
 
-        return run_steps(steps, perform)
+        return run_steps(steps, perform, reply)
 
     def send(self, request: Request, cancel: CancelToken) -> Reply | ConnectError:
         """If the connection breaks, as an idle one may have, the request is sent once more.

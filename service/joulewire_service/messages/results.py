@@ -1,6 +1,6 @@
 """What a task ends in. Its buffers, such as a reply's data, travel beside it."""
 
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
@@ -9,7 +9,7 @@ from joulewire_protocol.options import ExecutorName, Precision
 from joulewire_protocol.reports import Checked
 from joulewire_protocol.tensors import DTYPE_NAMES, DTYPES, DtypeName, Shape, TensorType
 from joulewire_service.messages.tasks import Compared
-from joulewire_service.messages.usage import Device
+from joulewire_service.messages.usage import Device, Usage
 
 NULL = Raw(b"null")
 
@@ -105,6 +105,16 @@ class RunResult(_Result, frozen=True):
     inspection: Inspection | None = None  # of a graph in the body; the last buffer is its bundle
 
 
+class GroupedCall(NamedTuple):
+    result: RunResult | Failure
+    usage: Usage
+    buffer_count: int
+
+
+class GroupResult(_Result, frozen=True):
+    calls: list[GroupedCall]  # the first of the group's, and at least one
+
+
 class BatchResult(_Result, frozen=True):
     runs: tuple[RunResult, ...]
     buffer_counts: tuple[int, ...]  # of each run
@@ -145,6 +155,6 @@ class ProfileResult(_Result, frozen=True):
 
 
 Result: TypeAlias = (
-    Failure | Inspection | RunResult | BatchResult | DependentRows | DecodedOip
+    Failure | Inspection | RunResult | GroupResult | BatchResult | DependentRows | DecodedOip
     | ProfileBegun | Trial | StepDone | ProfileResult
 )  # fmt: skip

@@ -62,17 +62,24 @@ class RunTask(_Task, frozen=True):
     compiles_at_once: bool = False  # `auto` does not wait for a compile to pay
 
 
-class BatchTask(_Task, frozen=True):
-    """Calls that differ only in their rows and their replies, as one run."""
-
+class _Calls(_Task, frozen=True):
     runs: tuple[RunTask, ...]
     extents: tuple[tuple[int, int], ...]  # where each one's body begins and ends
-    max_rows: int
-    compared: Compared
 
     @property
     def executor(self) -> ExecutorChoice:
         return self.runs[0].executor
+
+
+class GroupTask(_Calls, frozen=True):
+    """Small calls of one program, to be run one after another."""
+
+
+class BatchTask(_Calls, frozen=True):
+    """Calls that differ only in their rows and their replies, as one run."""
+
+    max_rows: int
+    compared: Compared
 
 
 class InspectTask(_Task, frozen=True):
@@ -126,5 +133,6 @@ class EndProfile(_Task, frozen=True):
 
 
 ProfileStep: TypeAlias = BeginProfile | WarmUp | Repeat | EndProfile
-Task: TypeAlias = RunTask | BatchTask | InspectTask | DecodeOipTask | ProfileTask  # a pool's
-EngineTask: TypeAlias = RunTask | BatchTask | InspectTask | DecodeOipTask | ProfileStep
+_Direct: TypeAlias = RunTask | GroupTask | BatchTask | InspectTask | DecodeOipTask
+Task: TypeAlias = _Direct | ProfileTask  # a pool's
+EngineTask: TypeAlias = _Direct | ProfileStep

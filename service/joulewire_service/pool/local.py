@@ -21,7 +21,7 @@ from joulewire_protocol.errors import (
 from joulewire_service.energy import Ledger
 from joulewire_service.messages import channel, tasks
 from joulewire_service.messages.config import Config
-from joulewire_service.messages.results import Failure, ProfileResult, Result
+from joulewire_service.messages.results import Failure, GroupResult, ProfileResult, Result
 from joulewire_service.messages.usage import Energy, MeterStatus, Usage
 from joulewire_service.pool.interface import Allowance, Job, OnDone, Outcome
 from joulewire_service.pool.metering import MeteredTask, total
@@ -148,7 +148,8 @@ class LocalWorker:
     def _on_message(self, message: channel.FromWorker, buffers: list[Buffer]) -> None:
         match message:
             case channel.Done(result, usage):
-                if isinstance(result, Failure) and result.code == DeviceLostError.code:
+                last = result.calls[-1].result if isinstance(result, GroupResult) else result
+                if isinstance(last, Failure) and last.code == DeviceLostError.code:
                     self.kill()
                 self._finish(result, buffers, usage)
             case channel.Allocate(size):

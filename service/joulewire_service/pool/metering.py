@@ -9,7 +9,7 @@ from joulewire_service.messages import tasks
 from joulewire_service.messages.results import Result, RunResult, StepDone
 from joulewire_service.messages.usage import CPU, Component, Device, Energy, Usage, Window
 
-_EXECUTING = tasks.RunTask, tasks.BatchTask, tasks.WarmUp, tasks.Repeat
+_EXECUTING = tasks.RunTask, tasks.GroupTask, tasks.BatchTask, tasks.WarmUp, tasks.Repeat
 
 
 class MeteredTask:

@@ -9,11 +9,15 @@ from joulewire_service.server.stores.users import User
 
 
 def check_room(user: User, queue: Sequence[Entry], max_queue_length: int) -> None:
-    """A full queue still takes a job from a user who has less than an equal share of it."""
-    own_limit, full = user.limits.max_queued_jobs, len(queue) >= max_queue_length
-    if own_limit is None and not full:
+    """A full queue still takes a job from a user who has less than an equal share of it.
+
+    Calls that came in one request count as one job.
+    """
+    own_limit = user.limits.max_queued_jobs
+    if own_limit is None and len(queue) < max_queue_length:
         return
-    waiting = Counter(entry.user for entry in queue)
+    requests = {entry.context.of or entry.context for entry in queue}
+    waiting, full = Counter(each.user for each in requests), len(requests) >= max_queue_length
     if own_limit is not None and waiting[user] >= own_limit:
         raise QuotaError(
             f"{user.name} has {waiting[user]} jobs waiting, and the limit is "

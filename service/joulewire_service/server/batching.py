@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec import UNSET
-from msgspec.structs import replace
 
+from joulewire_protocol.buffers import ALIGNMENT, round_up
 from joulewire_protocol.errors import BusyError, UnsupportedError
 from joulewire_protocol.reports import PAYLOAD_NANOJOULES_PER_BYTE
 from joulewire_service.messages.results import BatchResult, DependentRows, Description, Failure
@@ -18,8 +18,6 @@ from joulewire_service.pool.shared_memory import Buffer
 
 log = logging.getLogger(__name__)
 MAX_BATCH_BYTES = 2**25  # of the bodies, which the server copies into one
-_ALIGNMENT = 64  # of a bundle's tensors
-_Figures = TypeVar("_Figures", Energy, Component)
 
 
 @dataclass(eq=False)
@@ -57,19 +55,13 @@ class Batch:
         self, calls: Sequence[tuple[Job, Rows]], allocate: Callable[[int], Buffer]
     ) -> None:
         self._calls, self._policy = calls, calls[0][1].policy
-        extents, end = [], 0
-        for job, _ in calls:
-            start = -(-end // _ALIGNMENT) * _ALIGNMENT
-            extents.append((start, end := start + len(job.body.data)))
-        body = allocate(end)
-        for (job, _), (start, end) in zip(calls, extents, strict=True):
-            body.data[start:end] = job.body.data
+        body, extents = joined_bodies([job for job, _ in calls], allocate)
         runs = tuple(job.task for job, _ in calls if isinstance(job.task, RunTask))
         self._policy.batches += 1
         # One batch may agree by luck, so the 2nd, 4th, 8th and so on are compared as well.
         compared = "none" if self._policy.batches.bit_count() == 1 else self._policy.compared
-        task = BatchTask(runs[0].request_id, runs, tuple(extents), self._policy.max_rows, compared)
-        self.job = calls[0][0]._replace(task=task, body=body, reserve=_unreserved)
+        task = BatchTask(runs[0].request_id, runs, extents, self._policy.max_rows, compared)
+        self.job = calls[0][0]._replace(task=task, body=body, reserve=unreserved)
 
     def deal(self, outcome: Outcome) -> list[Outcome]:
         """An outcome for each call. One that is a failure is to be run singly."""
@@ -111,38 +103,54 @@ class Batch:
             log.warning("%s: %s", self._policy.name, self._policy.stopped)
 
 
-def _unreserved(size: int) -> None:
-    """Each call counts its own reply, once the batch is dealt out."""
+def unreserved(size: int) -> None:
+    """Each call counts its own reply, once the job is dealt out."""
+
+
+def joined_bodies(
+    jobs: Sequence[Job], allocate: Callable[[int], Buffer]
+) -> tuple[Buffer, tuple[tuple[int, int], ...]]:
+    """One buffer with all of their bodies, and where each begins and ends."""
+    extents, end = [], 0
+    for job in jobs:
+        extents.append((start := round_up(end, ALIGNMENT), end := start + len(job.body.data)))
+    body = allocate(end)
+    for job, (start, end) in zip(jobs, extents, strict=True):
+        body.data[start:end] = job.body.data
+    return body, tuple(extents)
 
 
 def _share(energy: Energy, rows: int, total: int) -> Energy:
-    part = rows / total
-    return replace(
-        _scaled(energy, part),
-        compile_joules=energy.compile_joules * part,
-        verify_joules=energy.verify_joules * part,
-        components=[
-            replace(
-                _scaled(each, part),
-                idle_joules=_times(each.idle_joules, part),
-                dynamic_joules=_times(each.dynamic_joules, part),
-            )
-            for each in energy.components
-        ],
-        overhead=[_scaled(each, part) for each in energy.overhead or ()] or UNSET,
-        notes=[*energy.notes, f"this call's share of a batch: {rows} of its {total} rows"],
+    share = scaled(energy, rows / total)
+    share.notes.append(f"this call's share of a batch: {rows} of its {total} rows")
+    return share
+
+
+def scaled(energy: Energy, part: float) -> Energy:
+    """A part of what was measured is only attributed."""
+    whole = Component("", energy.method, energy.joules, energy.low_joules, energy.high_joules)
+    whole, *components = [_scaled(each, part) for each in (whole, *energy.components)]
+    return Energy(
+        whole.joules,
+        whole.low_joules,
+        whole.high_joules,
+        whole.method,
+        energy.compile_joules * part,
+        energy.verify_joules * part,
+        energy.payload_estimate_nanojoules * part,
+        components,
+        energy.notes.copy(),
+        [_scaled(each, part) for each in energy.overhead] if energy.overhead else UNSET,
     )
 
 
-def _scaled(figures: _Figures, part: float) -> _Figures:
-    return replace(
-        figures,
-        joules=_times(figures.joules, part),
-        low_joules=_times(figures.low_joules, part),
-        high_joules=_times(figures.high_joules, part),
-        method="attributed" if figures.method == "measured" else figures.method,
+def _scaled(each: Component, part: float) -> Component:
+    return Component(
+        each.source,
+        "attributed" if each.method == "measured" else each.method,
+        each.joules and each.joules * part,
+        each.low_joules and each.low_joules * part,
+        each.high_joules and each.high_joules * part,
+        each.idle_joules and each.idle_joules * part,
+        each.dynamic_joules and each.dynamic_joules * part,
     )
-
-
-def _times(figure: float | None, part: float) -> float | None:
-    return None if figure is None else figure * part

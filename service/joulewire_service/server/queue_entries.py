@@ -10,6 +10,7 @@ from joulewire_service.messages.tasks import ProfileTask
 from joulewire_service.pool.interface import Job, Outcome, Worker
 from joulewire_service.server.batching import Rows
 from joulewire_service.server.context import RequestContext
+from joulewire_service.server.grouping import GroupKey
 from joulewire_service.server.run_time_estimates import Workload
 from joulewire_service.server.stores.users import User
 
@@ -35,6 +36,7 @@ class Entry:
     since: float  # when it was queued or, once it has a worker, started
     rows: Rows | None  # None if it must run alone
     only_on: Worker | None
+    group: GroupKey | None = None  # None if it must be sent alone
     timer: asyncio.TimerHandle | None = None  # for its deadline
     extension_seconds: float = 0.0  # by which its deadline has been put back
     held: bool = False  # while it waits for others to fill its batch

@@ -29,10 +29,11 @@ class Workload(NamedTuple):
 
 class _Sample(NamedTuple):
     expires: float
-    least_seconds: float  # the computation alone
+    run_seconds: float  # the computation alone
     whole_seconds: float  # all that it held its worker for, bar what is only done once
     general: bool  # whether it speaks for every job of its kind, or only for the same values
     values: int | None
+    provisional: bool = False  # whether a compile may yet make such jobs faster
 
 
 class Estimate(NamedTuple):
@@ -46,13 +47,19 @@ class RunTimes:
         self._longest = _Sample(0.0, 0.0, 0.0, general=False, values=None)
 
     def add(
-        self, workload: Workload, least_seconds: float, whole_seconds: float, *, general: bool
+        self,
+        workload: Workload,
+        run_seconds: float,
+        whole_seconds: float,
+        *,
+        general: bool,
+        provisional: bool = False,
     ) -> None:
         """`general` says that the run's length did not depend on its inputs' values."""
         now, general = time.monotonic(), general and workload.types_known
         expires = now + max(_MEMORY_SECONDS, 10 * whole_seconds)
         values = None if general else workload.values()
-        sample = _Sample(expires, least_seconds, whole_seconds, general, values)
+        sample = _Sample(expires, run_seconds, whole_seconds, general, values, provisional)
         if (samples := self._samples.get(workload.kind)) is None:
             if len(self._samples) >= _KINDS:
                 del self._samples[next(iter(self._samples))]
@@ -60,6 +67,11 @@ class RunTimes:
         samples.append(sample)
         if whole_seconds >= self._longest.whole_seconds or now > self._longest.expires:
             self._longest = sample
+
+    def fixed_seconds(self, kind: Hashable) -> float | None:
+        """The last run's length, if that does not depend on its inputs' values."""
+        samples = self._samples.get(kind)
+        return samples[-1].run_seconds if samples and samples[-1].general else None
 
     def ample_seconds(self, now: float) -> float:
         """Enough for any recent job, so that one with this much time needs no `estimate`."""
@@ -71,7 +83,7 @@ class RunTimes:
             return None
         values = None if all(each.general for each in samples) else workload.values()
         binding = [
-            each.least_seconds
+            0.0 if each.provisional else each.run_seconds
             for each in samples
             if each.general or (values is not None and each.values == values)
         ]

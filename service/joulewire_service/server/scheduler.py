@@ -3,7 +3,7 @@
 Users take turns, and each one's jobs go in order of arrival, with two exceptions that keep a busy
 server answering. A job whose measured runs show that it cannot meet its deadline is refused without
 starting. One that might not meet it lets those go first that will. A job that starts takes along
-those that can share its run.
+those that can share its run, or its message to the worker.
 """
 
 import asyncio
@@ -12,13 +12,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from joulewire_protocol.errors import BusyError, JoulewireError, QuotaError, WorkerLostError
 from joulewire_service.messages.results import Failure, RunResult
 from joulewire_service.messages.tasks import ProfileTask, RunTask
 from joulewire_service.pool.interface import Allowance, Job, Outcome, Worker
 from joulewire_service.pool.shared_memory import Buffer
-from joulewire_service.server import admission, deadlines, metrics, telemetry
+from joulewire_service.server import admission, deadlines, grouping, metrics, telemetry
 from joulewire_service.server.accounts.accounts import Accounts
 from joulewire_service.server.batching import MAX_BATCH_BYTES, Batch, Rows
 from joulewire_service.server.context import RequestContext
@@ -55,6 +56,7 @@ class Scheduler:
         self._queue: list[Entry] = []
         self._reserved_nodes: set[str] = set()
         self._run_times, self._shares = RunTimes(), FairShare()
+        self._gathering = False
         self.outage: str | None = None
 
     @property
@@ -110,7 +112,12 @@ class Scheduler:
         if self._queue:
             admission.check_room(user, self._queue, self._max_queue_length)
 
-    async def submit(
+    def most_calls(self, workload: Workload) -> int:
+        """How many such calls may go to a worker together."""
+        seconds = self._run_times.fixed_seconds(workload.kind)
+        return 1 if seconds is None else grouping.most_calls(seconds, len(workload.body))
+
+    def enqueue(
         self,
         job: Job,
         context: RequestContext,
@@ -118,15 +125,19 @@ class Scheduler:
         on_late: Callable[[Outcome], None] | None = None,
         *,
         rows: Rows | None = None,
+        may_group: bool = False,
         only_on: Worker | None = None,
-    ) -> Finished:
-        """Run a job. `on_late` gets its outcome if that comes when nobody waits any more.
+    ) -> Entry:
+        """The caller must `wait` for the job, or `abandon` it.
 
-        One that is `only_on` a worker goes before the others.
+        `on_late` gets its outcome if that comes when nobody waits any more. One that is `only_on`
+        a worker goes before the others.
         """
         if only_on and only_on not in self._cached_by:
             raise WorkerLostError(_GONE)
-        self.admit(user := context.user)
+        user = context.user
+        if not context.of:  # which was admitted as a whole
+            self.admit(user)
         now, deadline, answer = time.monotonic(), context.deadline, self._loop.create_future()
         entry = Entry(job, workload, context, user, deadline, answer, on_late, now, rows, only_on)
         if refusal := self._refusal(entry, deadlines.estimate(entry, self._run_times, now), now):
@@ -137,23 +148,43 @@ class Scheduler:
             entry.held = True
             delay_seconds = min(rows.policy.delay_seconds, (deadline - now) / 2)
             self._loop.call_later(delay_seconds, self._stop_holding, entry)
-        if not (self._queue or entry.held) and (worker := self._free_worker(entry)):
+        in_company = may_group and (self._running or context.of)
+        if in_company and workload and (most := self.most_calls(workload)) > 1:
+            entry.group = grouping.GroupKey((user, job.uses, workload.kind), most)
+        if not (self._queue or entry.held or entry.group) and (worker := self._free_worker(entry)):
             self._start([entry], worker, now)
+        elif entry.group and self._gathering:
+            self._shares.arrive(user)
+            self._queue.append(entry)
         else:
             self._count_time(now)
             self._shares.arrive(user)
             self._queue.insert(0 if only_on else len(self._queue), entry)
-            self._dispatch()
+            if entry.group:  # those that have been read with it are queued first
+                self._gathering = True
+                self._loop.call_soon(self._stop_gathering)
+            else:
+                self._dispatch()
         if deadline < math.inf:
             entry.timer = self._loop.call_later(deadline - now, self._expire, entry)
+        return entry
+
+    async def wait(self, entry: Entry) -> Finished:
         try:
             return await entry.answer
-        except asyncio.CancelledError:
-            self._withdraw(entry, run_seconds=0.0)
-            raise
         finally:
-            if entry.timer:
-                entry.timer.cancel()
+            self.abandon(entry)
+
+    def abandon(self, entry: Entry) -> None:
+        """Nobody waits for it any more."""
+        if entry.answer.cancel() or entry.answer.cancelled():
+            self._withdraw(entry, run_seconds=0.0)
+        if entry.timer:
+            entry.timer.cancel()
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self._dispatch()
 
     def _count_time(self, now: float) -> None:
         """Comes before any change to what runs, unless nobody waits."""
@@ -207,15 +238,24 @@ class Scheduler:
         while self._queue and self._idle and (chosen := self._choose(now := time.monotonic())):
             entry, worker = chosen
             self._shares.start(entry, self._queue)
-            entries, _ = self._batch_of(entry, now)
-            batch = None
+            entries = self._group_of(entry) if entry.group else self._batch_of(entry, now)[0]
+            batch: Batch | grouping.Group | None = None
             if len(entries) > 1:
                 with suppress(BusyError):  # there is no buffer to join their bodies in
-                    calls = [(each.job, each.rows) for each in entries if each.rows]
-                    batch = Batch(calls, self._allocate)
+                    if entry.group:
+                        batch = grouping.Group([each.job for each in entries], self._allocate)
+                    else:
+                        batch = Batch([(e.job, e.rows) for e in entries if e.rows], self._allocate)
             for each in (entries := entries if batch else [entry]):
                 self._queue.remove(each)
             self._start(entries, worker, now, batch)
+
+    def _group_of(self, first: Entry) -> list[Entry]:
+        assert first.group is not None
+        form, most = first.group
+        alike = (each for each in self._queue if each.group and each.group.form == form)
+        others = (each for each in alike if each is not first and not each.answer.done())
+        return [first, *islice(others, most - 1)]
 
     def _batch_of(self, first: Entry, now: float) -> tuple[list[Entry], bool]:
         """It and the queued jobs that can share its run, and whether there is no room for more."""
@@ -292,7 +332,11 @@ class Scheduler:
         return max(free, key=lambda worker: len(cached_by[worker].intersection(uses)))
 
     def _start(
-        self, entries: Sequence[Entry], worker: Worker, now: float, batch: Batch | None = None
+        self,
+        entries: Sequence[Entry],
+        worker: Worker,
+        now: float,
+        batch: Batch | grouping.Group | None = None,
     ) -> None:
         first = entries[0]
         if len(cached := self._cached_by[worker]) > _REMEMBERED_KEYS:
@@ -314,7 +358,7 @@ class Scheduler:
         job = batch.job if batch else first.job
         worker.start(job, deadline - now, crowded, partial(self._end, worker, batch))
 
-    def _end(self, worker: Worker, batch: Batch | None, outcome: Outcome) -> None:
+    def _end(self, worker: Worker, batch: Batch | grouping.Group | None, outcome: Outcome) -> None:
         self._count_time(time.monotonic())
         entries = self._running.pop(worker)
         if entries[0].exclusive:
@@ -327,24 +371,44 @@ class Scheduler:
                 self._cached_by[worker].update(tensor.id for tensor in outcome.result.kept)
         if batch is None:
             retried = [entries[0]] * self._close(entries[0], worker, outcome)
+        elif isinstance(batch, grouping.Group):
+            outcomes = batch.deal(outcome)
+            tried = zip(entries, outcomes, strict=False)
+            retried = [e for e, own in tried if self._close(e, worker, own, 1 / len(outcomes))]
+            for entry in entries[len(outcomes) :]:
+                entry.worker, entry.attempts = None, entry.attempts - 1
+                retried += [entry] * (not entry.answer.done())
         else:
             rows = sum(each.rows.size for each in entries if each.rows)
-            dealt = zip(entries, batch.deal(outcome), strict=True)
-            retried = [e for e, own in dealt if self._close(e, worker, own, len(entries), rows)]
+            retried = [
+                entry
+                for entry, own in zip(entries, batch.deal(outcome), strict=True)
+                if entry.rows
+                and self._close(entry, worker, own, entry.rows.size / rows, len(entries), rows)
+            ]
         self._queue[:0] = retried
         self._dispatch()
 
     def _close(
-        self, entry: Entry, worker: Worker, outcome: Outcome, calls: int = 1, rows: int = 0
+        self,
+        entry: Entry,
+        worker: Worker,
+        outcome: Outcome,
+        part: float = 1.0,
+        calls: int = 1,
+        rows: int = 0,
     ) -> bool:
-        """Every attempt ends here. True if there is to be another."""
+        """Every attempt ends here. True if there is to be another.
+
+        It had `part` of the worker's time, and shared a run of `rows` with so many `calls`.
+        """
         now, abandoned = time.monotonic(), entry.answer.done()
         result, _, usage, energy = outcome
-        task, context = entry.job.task, entry.context
+        task, context = entry.job.task, entry.context.of or entry.context
         if isinstance(result, RunResult) and result.inspection:
             context.program = result.inspection.description.digest
         device = usage.device if usage else worker.ready.device
-        energy = energy or self._accounts.presumed(device, (now - entry.since) / calls)
+        energy = energy or self._accounts.presumed(device, part * (now - entry.since))
         jobs = entry.attempts == 1 and isinstance(task, (RunTask, ProfileTask))
         self._accounts.charge(context, worker.node, device, energy, jobs=jobs, start=entry.since)
         telemetry.record(
@@ -353,12 +417,15 @@ class Scheduler:
         if context.logged:
             telemetry.record_late_attempt(context, result, now - entry.since, abandoned=abandoned)
         if entry.workload and usage and isinstance(result, RunResult):
-            whole_seconds = max(now - entry.since - result.one_off_seconds, usage.run.seconds)
-            part = entry.rows.size / rows if entry.rows and rows else 1.0
+            run_seconds = usage.run.seconds * (part if rows else 1.0)
+            whole_seconds = max(part * (now - entry.since - result.one_off_seconds), run_seconds)
             general = result.exact_work and result.follows_types
-            least_seconds = 0.0 if result.provisional else part * usage.run.seconds
             self._run_times.add(
-                entry.workload, least_seconds, part * whole_seconds, general=general
+                entry.workload,
+                run_seconds,
+                whole_seconds,
+                general=general,
+                provisional=result.provisional,
             )
         entry.worker, entry.since = None, now
 
@@ -379,5 +446,7 @@ class Scheduler:
             entry.fail(WorkerLostError(f"{result.message}{_LOST_TWICE}"))
         elif self.outage:
             entry.fail(BusyError(self.outage))
-        entry.rows = None  # whichever call spoilt a batch then meets its error alone
+        entry.rows = entry.group = (
+            None  # whichever call spoilt the others then meets its error alone
+        )
         return not entry.answer.done()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from joulewire_protocol.accounts import ADMIN
-from joulewire_protocol.errors import JoulewireError, LimitError, PayloadError, RequestError
+from joulewire_protocol.errors import (
+    JoulewireError,
+    LimitError,
+    PayloadError,
+    RequestError,
+    TensorNotFoundError,
+)
 from joulewire_protocol.jobs import JobInfo
 from joulewire_protocol.options import ProfileOptions, RunOptions
 from joulewire_service.messages import tasks
@@ -34,7 +40,7 @@ from joulewire_service.server.batching import BatchPolicy, Rows, why_unbatchable
 from joulewire_service.server.byte_budget import ByteBudget
 from joulewire_service.server.context import RequestContext
 from joulewire_service.server.idempotency import IdempotencyCache
-from joulewire_service.server.queue_entries import Finished
+from joulewire_service.server.queue_entries import Entry, Finished
 from joulewire_service.server.reports import write_report
 from joulewire_service.server.requests import (
     Body,
@@ -127,13 +133,61 @@ class Service:
         return self._built_in_statistics.get(program.name or "") or Statistics()
 
     async def run(self, context: RequestContext, request: RunRequest) -> RunResponse:
+        return await self._finish(context, request, self._enqueue(context, request))
+
+    async def run_each(
+        self, context: RequestContext, requests: Sequence[RunRequest]
+    ) -> list[RunResponse | JoulewireError]:
+        """The calls of one request, each with its own ending."""
+        self.scheduler.admit(context.user)
+        context.program = requests[0].program.name
+        entries: list[Entry | JoulewireError] = []
+        endings: list[RunResponse | JoulewireError] = []
+        try:
+            for number, request in enumerate(requests):
+                try:
+                    entries.append(self._enqueue(context.part(number), request))
+                except JoulewireError as error:
+                    entries.append(error)
+            for request, entry in zip(requests, entries, strict=True):
+                try:
+                    if isinstance(entry, JoulewireError):
+                        raise entry
+                    endings.append(await self._finish(entry.context, request, entry))
+                except JoulewireError as error:
+                    endings.append(error)
+        finally:
+            for entry in reversed(entries[len(endings) :]):
+                if isinstance(entry, Entry):
+                    self.scheduler.abandon(entry)
+        return endings
+
+    def most_calls(self, user: User, request: RunRequest) -> int:
+        """How many like it are worth sending in one request."""
+        with suppress(TensorNotFoundError):
+            if _may_group(request):
+                most = self.scheduler.most_calls(self._workload(user, request))
+                return max(
+                    min(most, self.settings.max_body_bytes // len(request.body.buffer.data)), 1
+                )
+        return 1
+
+    def _enqueue(self, context: RequestContext, request: RunRequest) -> Entry:
         context.program = request.program.name
         job, rows = self._job(context, request), self._rows(context.user, request)
-        statistics = self.statistics(request.program)
         try:
-            finished = await self.scheduler.submit(
-                job, context, self._workload(context.user, request), rows=rows
-            )
+            workload, may_group = self._workload(context.user, request), _may_group(request)
+            return self.scheduler.enqueue(job, context, workload, rows=rows, may_group=may_group)
+        except JoulewireError:
+            self.statistics(request.program).count_failure(time.monotonic() - context.body_read)
+            raise
+
+    async def _finish(
+        self, context: RequestContext, request: RunRequest, entry: Entry
+    ) -> RunResponse:
+        statistics, rows = self.statistics(request.program), entry.rows
+        try:
+            finished = await self.scheduler.wait(entry)
         except BaseException:
             statistics.count_failure(time.monotonic() - context.body_read)
             raise
@@ -165,7 +219,7 @@ class Service:
         job = self._job(context, request)
         assert isinstance(job.task, tasks.RunTask)
         job = job._replace(task=structs.replace(job.task, compiles_at_once=True))
-        await self.scheduler.submit(job, context, only_on=worker)
+        await self.scheduler.wait(self.scheduler.enqueue(job, context, only_on=worker))
 
     def _job(self, context: RequestContext, request: RunRequest) -> Job:
         program, body, options, reply, numbered_sources, _, offers_onnxruntime, held = request
@@ -315,7 +369,9 @@ class Service:
         fetch = ObjectResolver(self.tensors, context.user, program).fetch
         uses = (program.key,) if program else ()
         job = Job(task, body, fetch, context.reservation.grow_reply, uses)
-        return (await self.scheduler.submit(job, context, on_late=on_late)).outcome
+        return (
+            await self.scheduler.wait(self.scheduler.enqueue(job, context, on_late=on_late))
+        ).outcome
 
     def _workload(self, user: User, request: RunRequest) -> Workload:
         program, body, options = request[:3]
@@ -345,3 +401,8 @@ class Service:
             return RunResponse(report, kept=result.kept, returned=returned, buffers=sent)
         slots = None if result.slots == NULL else bytes(result.slots)
         return RunResponse(report, [buffer.data for buffer in buffers], slots, buffers=buffers)
+
+
+def _may_group(request: RunRequest) -> bool:
+    stored = request.program.stored
+    return not (request.options.verify or request.held or (stored and stored.batching))

@@ -28,6 +28,7 @@ from joulewire_service.worker import replies
 from joulewire_service.worker.batches import BatchRunner
 from joulewire_service.worker.blas import BlasThreads
 from joulewire_service.worker.executors.registry import Executors
+from joulewire_service.worker.groups import run_group
 from joulewire_service.worker.input_binding import find_program, gather_inputs
 from joulewire_service.worker.object_cache import ObjectCache, decode
 from joulewire_service.worker.onnx_program import ModelProgram
@@ -81,6 +82,8 @@ class Engine:
         try:
             if isinstance(task, tasks.RunTask):
                 return self._runner.run(task, body, submit.seconds_left, submit.crowded)
+            if isinstance(task, tasks.GroupTask):
+                return run_group(task, submit, body, self.handle)
             if isinstance(task, tasks.BatchTask):
                 return self._batches.run(task, body, submit.seconds_left, submit.crowded)
             self._runner.prepared_calls.clear()

@@ -67,7 +67,8 @@ class Box:
                 if profile:
                     task = tasks.ProfileTask(name, str(seconds), "bundle", None, seconds)
                 workload = run_time_estimates.Workload(seconds, True, memoryview(b""))
-                await self.scheduler.submit(Job(task, Buffer.of(b""), None, None), asked, workload)
+                job = Job(task, Buffer.of(b""), None, None)
+                await self.scheduler.wait(self.scheduler.enqueue(job, asked, workload))
 
         self.callers.append(asyncio.create_task(caller()))
 

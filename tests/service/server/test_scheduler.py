@@ -61,7 +61,11 @@ class Box:
             Job(task, Buffer.of(body), None, None),
             Workload("f", True, memoryview(body)),
         )
-        answer = asyncio.create_task(self.scheduler.submit(job, context, workload))
+
+        async def call():
+            return await self.scheduler.wait(self.scheduler.enqueue(job, context, workload))
+
+        answer = asyncio.create_task(call())
         await asyncio.sleep(0)
         return answer
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import Response
 from pydantic_core import from_json, to_json
 
 from joulewire_protocol.codecs import BY_NAME, REPORT_HEADER, Codec, Resident, bundle
@@ -32,13 +31,13 @@ def resident_entry(tensor: TensorInfo) -> dict[str, Any]:
     return Resident(tensor.id, tensor.dtype, tensor.shape).document()
 
 
-def reply_in(response: RunResponse, form: ReplyForm) -> Response:
+def reply_in(response: RunResponse, form: ReplyForm) -> ChunksResponse:
     if form.kept:
         return kept_reply(response, form.codec, form.names)
     return run_reply(response, form.codec)
 
 
-def kept_reply(response: RunResponse, codec: Codec, names: Sequence[str] = ()) -> Response:
+def kept_reply(response: RunResponse, codec: Codec, names: Sequence[str] = ()) -> ChunksResponse:
     entries = list(map(resident_entry, response.kept))
     region: list[memoryview] = []
     if returned := response.returned:
@@ -58,7 +57,7 @@ def kept_reply(response: RunResponse, codec: Codec, names: Sequence[str] = ()) -
     return run_reply(response._replace(data=[memoryview(listed)]), codec)
 
 
-def run_reply(response: RunResponse, codec: Codec) -> Response:
+def run_reply(response: RunResponse, codec: Codec) -> ChunksResponse:
     report, data, slots = response[:3]
     if slots is not None:
         header = bundle.frame_header(b'{"tensors":%b,"report":%b}' % (slots, report))

@@ -7,20 +7,31 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from joulewire_protocol.codecs import BY_NAME
-from joulewire_protocol.errors import RequestError
-from joulewire_protocol.options import RELEASE_HEADER, RETURN_HEADER, ProfileOptions, RunOptions
+from joulewire_protocol.errors import JoulewireError, RequestError
+from joulewire_protocol.options import (
+    CALLS_HEADER,
+    RELEASE_HEADER,
+    RETURN_HEADER,
+    ProfileOptions,
+    RunOptions,
+)
 from joulewire_service.messages.tasks import CodecReply, KeepReply
+from joulewire_service.pool.shared_memory import Buffer
+from joulewire_service.server.grouping import MAX_CALLS
 from joulewire_service.server.http import openapi
 from joulewire_service.server.http.idempotency_keys import once_per_key
 from joulewire_service.server.http.negotiation import parse_query, request_codec
 from joulewire_service.server.http.request_reader import Exchange, exchange_of
-from joulewire_service.server.http.responses import ChunksResponse
+from joulewire_service.server.http.responses import ChunksResponse, problem
 from joulewire_service.server.http.run_replies import codec_for_reply, reply_in
 from joulewire_service.server.requests import Body, ReplyForm, RunRequest
 
 router = APIRouter(prefix="/v1")
 _JSON, _BUNDLE = BY_NAME["json"], BY_NAME["bundle"]
-_RETURN, _RELEASE = (each.lower().encode() for each in (RETURN_HEADER, RELEASE_HEADER))
+_RETURN, _RELEASE, _CALLS = (
+    each.lower().encode() for each in (RETURN_HEADER, RELEASE_HEADER, CALLS_HEADER)
+)
+_MAX_GROUPED_REPLY_BYTES = 2**15
 
 
 @router.post("/execute", summary="Run a program", openapi_extra=openapi.EXECUTE)
@@ -32,11 +43,45 @@ async def execute(request: Request) -> Response:
     """
     exchange = exchange_of(request)
     service, context = exchange.service, exchange.context
+    if count := exchange.header(_CALLS):
+        return await _execute_each(exchange, count)
     run, form, _ = await read_run(exchange)
     if not form.kept:
         return reply_in(await service.run(context, run), form)
     attempt = partial(service.run, context, run)
     return reply_in(await once_per_key(exchange, identity_of(run), run.body, attempt), form)
+
+
+async def _execute_each(exchange: Exchange, text: str) -> Response:
+    service, context = exchange.service, exchange.context
+    run, form, _ = await read_run(exchange)
+    count, data = int(text) if re.fullmatch("[0-9]{1,3}", text) else 0, run.body.buffer.data
+    plain = run.body.codec == form.codec.name == "bundle" and run.program.name and not form.kept
+    if not (plain and 0 < count <= MAX_CALLS and data and len(data) % count == 0):
+        raise RequestError(
+            f"{CALLS_HEADER} counts up to {MAX_CALLS} bundles of one size, for a ?program= without "
+            "keep; leave it out for a single call"
+        )
+    if count == 1:
+        reply = reply_in(await service.run(context, run), form)
+        small = reply.size <= _MAX_GROUPED_REPLY_BYTES
+        reply.raw_headers.append(
+            (_CALLS, b"%d" % (service.most_calls(context.user, run) if small else 1))
+        )
+        return reply
+    size, limits = len(data) // count, service.codec_limits
+    # Each is copied, since a worker is lent a shared block only from its start.
+    parts = (Buffer.of(bytes(data[start : start + size])) for start in range(0, len(data), size))
+    runs = [RunRequest(run.program, Body.parse("bundle", part, limits), *run[2:]) for part in parts]
+    chunks: list[bytes | memoryview] = []
+    endings = []
+    for ending in await service.run_each(context, runs):
+        own = problem(ending, "") if isinstance(ending, JoulewireError) else reply_in(ending, form)
+        chunks += own.chunks
+        endings.append(f"{own.status_code}:{own.size}")
+    return ChunksResponse(
+        [b"".join(chunks)], "application/octet-stream", {CALLS_HEADER: ",".join(endings)}
+    )
 
 
 async def read_run(exchange: Exchange, memo_bytes: int = 0) -> tuple[RunRequest, ReplyForm, bytes]:
