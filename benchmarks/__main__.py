@@ -12,14 +12,14 @@ from benchmarks.measuring import Table
 from benchmarks.processes import ROOT
 
 BENCHMARKS = [
-    *(wire.latency, wire.throughput, wire.memory, overload.overload, accounts.accounts),
-    *(compute.ten_kernels, compute.contraction, card.large_matmul),
+    *(loops.loops, compute.ten_kernels, wire.latency, wire.mapping, wire.throughput, wire.memory),
+    *(growth.starting, growth.first_result, compute.contraction, card.large_matmul),
     *(models.minilm, models.sentences, models.batching),
     *(torch_models.distilgpt2, torch_models.resnet18),
-    *(loops.loops, loops.loop_growth, loops.breaks),
-    *(growth.tenfold, growth.first_result, growth.starting),
+    *(loops.loop_growth, loops.breaks, growth.tenfold, overload.overload, accounts.accounts),
 ]
-PAGE, PLOT = ROOT / "docs/benchmarks.md", ROOT / "docs/wire.png"
+PAGE, PLOT, README = ROOT / "docs/benchmarks.md", ROOT / "docs/wire.png", ROOT / "README.md"
+START, END = "<!-- make bench writes these figures -->", "<!-- end of figures -->"
 
 
 def hardware():
@@ -50,6 +50,11 @@ def plot(table):
     figure.savefig(PLOT, dpi=110)
 
 
+def write(path, figures):
+    head, _, rest = path.read_text().partition(START)
+    path.write_text(f"{head}{START}\n\n{figures}\n\n{END}{rest.partition(END)[2]}")
+
+
 def main(names):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
     known = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
@@ -65,9 +70,11 @@ def main(names):
     goals = Table("Against our goals", ["ratio", "found", "goal", ""], rows, [])
     print(f"\n{goals.markdown()}")
     if not names:
-        figures = "\n\n".join([hardware(), *(t.markdown() for t in (goals, *tables.values()))])
-        head, marker, _ = PAGE.read_text().partition("<!-- make bench writes the rest -->")
-        PAGE.write_text(f"{head}{marker}\n\n{figures}\n")
+        write(PAGE, "\n\n".join([hardware(), *(table.markdown() for table in tables.values())]))
+        headlines = [row for table in tables.values() for row in table.headlines]
+        write(
+            README, Table("", ["work, with the wire included", "joulewire"], headlines, []).grid()
+        )
         plot(tables["latency"])
 
 

@@ -2,17 +2,18 @@
 
 import time
 from functools import partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
 
 import joulewire as jw
 from benchmarks import kernels
-from benchmarks.measuring import Goal, Table, in_turns, milliseconds, timed
+from benchmarks.measuring import Goal, Table, in_turns, milliseconds, spread_of, timed
 from benchmarks.processes import running
 
 # OpenBLAS and onnxruntime spin for a while after a call, which would tax whoever comes next.
 _PAUSE_SECONDS = 0.2
+_WARM_SECONDS = 4  # in which `auto` tries both executors
 
 
 def side_by_side(here, there, *, tolerance=1e-4, calls=3, rounds=3):
@@ -32,26 +33,41 @@ def value_of(client, *arguments, **options):
     return client.run(*arguments, **options).value
 
 
+def _warmed(client, kernel, inputs, residents):
+    """NumPy's time, ours, the server's `run_seconds`, and the executor that `auto` came to."""
+    reports, end = [], time.monotonic() + _WARM_SECONDS
+
+    def served():
+        reports.append((result := client.run(kernel, *residents)).report)
+        return result.value
+
+    while time.monotonic() < end:
+        served()
+    reports.clear()
+    tolerance = 1e-4 if inputs[0].dtype == np.float32 else 1e-9
+    here, there = side_by_side(partial(kernel, *inputs), served, tolerance=tolerance, rounds=5)
+    return here, there, median(each.timing.run_seconds for each in reports), reports[-1].executor
+
+
 def ten_kernels():
-    rows, speedups = [], []
+    rows, speedups, runs = [], [], []
     with running("ours") as (ours,), ours.sdk() as client:
         for name, kernel, inputs in kernels.cases():
-            residents = [client.put(array) for array in inputs]
-            tolerance = 1e-4 if inputs[0].dtype == np.float32 else 1e-9
-            served = partial(value_of, client, kernel, *residents)
-            here, there = side_by_side(partial(kernel, *inputs), served, tolerance=tolerance)
+            with client.scope():
+                residents = [client.put(array) for array in inputs]
+                here, there, run, executor = _warmed(client, kernel, inputs, residents)
             speedups.append(here / there)
-            rows.append([name, milliseconds(here), milliseconds(there), f"{here / there:.2f}"])
-            for resident in residents:
-                resident.delete()
+            runs.append(run / here)
+            rows.append(
+                [name, *map(milliseconds, (here, there, run)), executor, f"{here / there:.2f}"]
+            )
     goals = [
-        Goal(
-            "ten kernels' speed-up over NumPy, geometric mean", geometric_mean(speedups), at_least=2
-        ),
-        Goal("the least of those", min(speedups), at_least=0.7),
+        Goal("ten kernels' speed-up, geometric mean", geometric_mean(speedups), at_least=2.4),
+        Goal("their `run_seconds` / NumPy's time, the most", max(runs), 1.15),
     ]
-    title = "Kernels with resident inputs, tracing and the reply included: median ms"
-    return Table(title, ["", "local NumPy", "joulewire", "speed-up"], rows, goals)
+    title = f"Kernels with resident inputs, after {_WARM_SECONDS} s of calls: median ms"
+    headings = ["", "local NumPy", "joulewire", "its `run_seconds`", "`auto` chose", "speed-up"]
+    return Table(title, headings, rows, goals, (("ten NumPy kernels", spread_of(speedups)),))
 
 
 def contraction():

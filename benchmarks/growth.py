@@ -1,17 +1,17 @@
 """How time grows with the job, and how long the first result takes."""
 
+import os
 import subprocess
-import sys
+import tempfile
 import time
 from functools import partial
-from statistics import median
 
 import numpy as np
 
 import joulewire as jw
 from benchmarks.contenders.ours import add_one
 from benchmarks.measuring import MIB, Goal, Table, in_turns, milliseconds, timed
-from benchmarks.processes import running
+from benchmarks.processes import python_of, running
 from benchmarks.wire import together
 
 
@@ -43,7 +43,7 @@ def tenfold():
         return _checked(client, _chain, [x, scale * 500], x + scale * 500)
 
     def of_clients(scale):
-        return partial(together, [ours.driver("program_on_xla") for _ in range(scale * 2)], 100)
+        return partial(together, [ours.driver("program") for _ in range(scale * 2)], 100)
 
     axes = {
         "bytes, from 16 MiB": of_bytes,
@@ -86,21 +86,47 @@ def first_result():
 
 
 _STARTING = """
-import time, numpy as np
+import statistics, time, numpy as np
 start = time.perf_counter()
 import joulewire as jw
 imported = time.perf_counter()
 with jw.local() as client:
     assert client.run(lambda x: x + 1, np.array(1.0)).value == 2
-    print(imported - start, time.perf_counter() - imported)
+    answered, firsts, x = time.perf_counter(), [], np.arange(100.0)
+    time.sleep(4)  # for the other workers to start
+    for op in (np.sin, np.cos, np.tanh, np.sqrt, np.log1p, np.arctan, np.cumsum):
+        function = lambda x: (op(x) * 2 + x).sum()
+        before = time.perf_counter()
+        value = client.run(function, x).value
+        firsts.append(time.perf_counter() - before)
+        assert np.isclose(value, function(x))
+    print(imported - start, answered - imported, statistics.median(firsts))
 """
 
 
 def starting():
-    runs = [subprocess.check_output([sys.executable, "-c", _STARTING]).split() for _ in range(5)]
-    names = ["`import joulewire`, beyond NumPy", "`jw.local()` to the first result"]
-    columns = zip(*runs, strict=True)
-    rows = [
-        [name, milliseconds(median(map(float, c)))] for name, c in zip(names, columns, strict=True)
+    runs = {"ours": [], "released": []}
+    for _ in range(5):
+        for module, figures in runs.items():
+            # With a folder of its own, so that no compiled code is left from another run.
+            with tempfile.TemporaryDirectory() as folder:
+                environment = os.environ | {"XDG_DATA_HOME": folder}
+                printed = subprocess.check_output(
+                    [python_of(module), "-c", _STARTING], env=environment
+                )
+            figures.append(list(map(float, printed.split())))
+    now, before = (np.median(figures, axis=0) for figures in runs.values())
+    names = [
+        "`import joulewire`, beyond NumPy",
+        "`jw.local()` to the first result",
+        "the first result of each new small function after that",
     ]
-    return Table("Starting: median ms", ["", "ms"], rows, [])
+    rows = [
+        [name, milliseconds(a), milliseconds(b)]
+        for name, a, b in zip(names, now, before, strict=True)
+    ]
+    goals = [
+        Goal(f"{names[row]} / the release", now[row] / before[row], most)
+        for row, most in ((1, 0.6), (2, 0.3))
+    ]
+    return Table("Starting: median ms", ["", "joulewire", "first release"], rows, goals)

@@ -14,7 +14,7 @@ import numpy as np
 import joulewire as jw
 from benchmarks import loop_kernels
 from benchmarks.contenders.ours import add_one
-from benchmarks.measuring import Goal, Table, in_turns, milliseconds, timed
+from benchmarks.measuring import Goal, Table, in_turns, milliseconds, spread_of, timed
 from benchmarks.processes import running
 
 _FIRST_RESULT_SECONDS = 3  # beyond NumPy's own time
@@ -55,7 +55,9 @@ def loops():
         Goal("their first result / (NumPy's time + 3 s), the most", max(firsts), 1),
     ]
     title = "Kernels with Python loops, tracing and the wire included: ms, the better of two calls"
-    return Table(title, ["", "local NumPy", "first result", "repeat call", "speed-up"], rows, goals)
+    headings = ["", "local NumPy", "first result", "repeat call", "speed-up"]
+    headline = "twenty kernels with plain Python loops", spread_of(speedups)
+    return Table(title, headings, rows, goals, (headline,))
 
 
 def _reversal(values):

@@ -1,7 +1,7 @@
 """What every benchmark shares: taking turns, and the rows of the result."""
 
 import time
-from statistics import median
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 MIB = 2**20
@@ -12,10 +12,14 @@ class Table(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
     goals: list["Goal"]
+    headlines: tuple[tuple[str, str], ...] = ()  # the README's rows
 
     def markdown(self):
+        return f"### {self.title}\n\n{self.grid()}"
+
+    def grid(self):
         lines = [self.headings, ["---"] * len(self.headings), *self.rows]
-        return f"### {self.title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 class Goal(NamedTuple):
@@ -62,6 +66,13 @@ def timed(function, check, calls=1, pause_seconds=0.0):
         return seconds
 
     return turn
+
+
+def spread_of(speedups):
+    return (
+        f"{geometric_mean(speedups):.3g}x the speed of local NumPy (geometric mean), "
+        f"from {min(speedups):.2g}x to {max(speedups):.2g}x"
+    )
 
 
 def milliseconds(seconds):

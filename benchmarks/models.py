@@ -129,7 +129,9 @@ def sentences():
         f"{max(lengths)} tokens (median {median(lengths):.0f}): median ms"
     )
     rows = [[name, *map(milliseconds, seconds)] for name, seconds in medians.items()]
-    return Table(title, ["", "loading the file", "the sentences"], rows, goals)
+    headline = f"{served[0][1][1] / home[1]:.2f}x the time of onnxruntime in-process"
+    headings = ["", "loading the file", "the sentences"]
+    return Table(title, headings, rows, goals, (("MiniLM, a sentence at a time", headline),))
 
 
 def batching():

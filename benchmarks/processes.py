@@ -15,6 +15,7 @@ from pathlib import Path
 
 import joulewire as jw
 from benchmarks.contenders import triton
+from tests.support.release import install_release
 
 ROOT = Path(__file__).parents[1]
 PEERS = {
@@ -26,6 +27,9 @@ PEERS = {
 
 @cache
 def python_of(module):
+    if module == "released":
+        (folder := ROOT / ".tools/peers/released").mkdir(parents=True, exist_ok=True)
+        return install_release(folder)
     if module not in PEERS:
         return sys.executable
     uv, folder = ROOT / ".tools/bin/uv", ROOT / ".tools/peers" / module
@@ -100,9 +104,10 @@ class Driver:
 def running(*modules):
     with ExitStack() as stack:
         contenders = [Contender(module, stack) for module in modules]
-        if "ours" in modules:
-            with contenders[modules.index("ours")].sdk() as client:
-                _settle(client)
+        for module, contender in zip(modules, contenders, strict=True):
+            if module in ("ours", "released"):
+                with contender.sdk() as client:
+                    _settle(client)
         yield contenders
 
 

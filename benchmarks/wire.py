@@ -4,6 +4,7 @@ import platform
 import threading
 import time
 from functools import partial
+from statistics import mean
 
 import numpy as np
 import psutil
@@ -14,23 +15,28 @@ from benchmarks.processes import running
 
 # Bytes, calls in a turn, and turns.
 SIZES = {"64 B": (64, 200, 11), "1 MiB": (MIB, 30, 11), "64 MiB": (64 * MIB, 2, 7)}
-EXECUTORS = ("xla", "reference")
-RAW, FLIGHT, TRITON = "raw socket", "Arrow Flight, per call", "Triton, HTTP binary"
+RAW, FLIGHT, STREAM = "raw socket", "Arrow Flight, per call", "Arrow Flight, one open stream"
+TRITON, PLAIN = "Triton, HTTP binary", "plain FastAPI + httpx"
+FUNCTION, PROGRAM, RELEASE = "joulewire, function", "joulewire, program", "first release, function"
 HAS_TRITON = platform.system() == "Linux"
+_ITEMS = 2000
 
 
 def latency():
-    with running("raw", "ours", "flight", "plain", *["triton"] * HAS_TRITON) as contenders:
-        raw, ours, flight, plain, *triton = contenders
-        drivers = {RAW: raw.driver()}
-        for form in ("program", "function"):
-            for executor in EXECUTORS:
-                drivers[f"joulewire, {form} on {executor}"] = ours.driver(f"{form}_on_{executor}")
-        peers = {FLIGHT: flight.driver(), "Arrow Flight, one open stream": flight.driver("stream")}
+    modules = "raw", "ours", "released", "flight", "plain", *["triton"] * HAS_TRITON
+    with running(*modules) as (raw, ours, released, flight, plain, *triton):
+        peers = {FLIGHT: flight.driver(), STREAM: flight.driver("stream")}
         if triton:
             peers[TRITON] = triton[0].driver()
-        peers["plain FastAPI + httpx"] = plain.driver()
-        drivers |= peers
+        peers[PLAIN] = plain.driver()
+        drivers = {
+            RAW: raw.driver(),
+            FUNCTION: ours.driver("function"),
+            PROGRAM: ours.driver("program"),
+            "joulewire, function on xla": ours.driver("function_on_xla"),
+            RELEASE: released.driver("function"),
+            "first release, program": released.driver("program"),
+        } | peers
         times = {
             label: in_turns(
                 {name: partial(each.measure, size // 4, calls) for name, each in drivers.items()},
@@ -39,34 +45,63 @@ def latency():
             for label, (size, calls, rounds) in SIZES.items()
         }
     small, medium, large = times.values()
-    goals = []
-    for executor in EXECUTORS:
-        program, function = (f"joulewire, {form} on {executor}" for form in ("program", "function"))
-        slower = max(large[program], large[function])
-        best_peer = min(medium[name] for name in peers)
-        goals += [
-            Goal(f"64 MiB on {executor} / raw socket", slower / large[RAW], at_most=1.5),
-            Goal(f"Flight / 64 MiB on {executor}", large[FLIGHT] / slower, at_least=3),
-            *(
-                Goal(f"1 MiB {form} on {executor} / {other}", medium[ours] / seconds, most)
-                for form, ours in (("program", program), ("function", function))
-                for other, seconds, most in (
-                    ("raw socket", medium[RAW], 3),
-                    ("fastest peer", best_peer, 1),
-                )
-            ),
-            Goal(
-                f"64 B program on {executor} / Flight per call",
-                small[program] / small[FLIGHT],
-                1.25,
-            ),
-        ]
+    goals = [
+        Goal("64 B, a function / its program", small[FUNCTION] / small[PROGRAM], 1.15),
+        Goal("1 MiB, a function / its program", medium[FUNCTION] / medium[PROGRAM], 1.15),
+        *(
+            Goal(f"64 B / {name}", small[FUNCTION] / small[name], most)
+            for name, most in {TRITON: 1, FLIGHT: 1, STREAM: 1.5}.items()
+            if name in peers
+        ),
+        Goal("1 MiB / the fastest peer", medium[FUNCTION] / min(map(medium.get, peers)), 1),
+        Goal("64 MiB / the raw socket", large[FUNCTION] / large[RAW], 1.5),
+        Goal("Flight / 64 MiB", large[FLIGHT] / large[FUNCTION], at_least=3),
+        Goal("64 MiB / the release", large[FUNCTION] / large[RELEASE], 1),
+    ]
     rows = [
         [name, *(f"{milliseconds(t[name])} ({t[name] / t[RAW]:.1f})" for t in times.values())]
         for name in drivers
     ]
+    others = [
+        f"{name.partition(',')[0]} {small[name] * 1e3:.2f}"
+        for name in (FLIGHT, TRITON)
+        if name in peers
+    ]
+    headlines = (
+        ("`x + 1` on 64 B, there and back", f"{small[FUNCTION] * 1e3:.2f} ms; {', '.join(others)}"),
+        (
+            "the same on 64 MiB",
+            f"{large[FUNCTION] / large[RAW]:.1f}x the time of a raw socket; "
+            f"Arrow Flight {large[FLIGHT] / large[RAW]:.1f}x",
+        ),
+    )
     title = "Round trip of `x + 1`: median ms, and as a multiple of the raw socket"
-    return Table(title, ["", *SIZES], rows, goals)
+    return Table(title, ["", *SIZES], rows, goals, headlines)
+
+
+def mapping():
+    def each_item(driver):
+        return lambda: [seconds / _ITEMS for seconds in driver.measure(16 * _ITEMS, 1)]
+
+    def each_call(driver):
+        return lambda: [mean(driver.measure(16, _ITEMS))]
+
+    with running("ours", "released", "flight") as (ours, released, flight):
+        contenders = {
+            "joulewire": each_item(ours.driver("mapping")),
+            "first release": each_item(released.driver("mapping")),
+            STREAM: each_call(flight.driver("stream")),
+        }
+        times = in_turns(contenders, 7)
+    now, before, stream = times.values()
+    goals = [
+        Goal("`map`, the release's time / ours", before / now, at_least=3),
+        Goal("`map`'s item / a call on Flight's open stream", now / stream, 1),
+    ]
+    rows = [[name, milliseconds(seconds)] for name, seconds in times.items()]
+    return Table(
+        f"`map` of a function over {_ITEMS:,} items of 64 B", ["", "ms an item"], rows, goals
+    )
 
 
 def together(drivers, calls):
@@ -81,13 +116,14 @@ def together(drivers, calls):
 
 def throughput():
     clients, calls = 8, 250
-    with running("ours", "plain") as (ours, plain):
+    with running("ours", "released", "plain") as (ours, released, plain):
         groups = {
-            "joulewire": [ours.driver("program_on_xla") for _ in range(clients)],
-            "plain FastAPI + httpx": [plain.driver() for _ in range(clients)],
+            "joulewire": [ours.driver("function") for _ in range(clients)],
+            "first release": [released.driver("function") for _ in range(clients)],
+            PLAIN: [plain.driver() for _ in range(clients)],
         }
         times = in_turns({name: partial(together, each, calls) for name, each in groups.items()}, 5)
-    ours_seconds, plain_seconds = times.values()
+    ours_seconds, _, plain_seconds = times.values()
     rows = [[name, f"{clients * calls / seconds:.0f}"] for name, seconds in times.items()]
     goal = Goal(
         "requests a second, 8 clients / plain FastAPI", plain_seconds / ours_seconds, at_least=2
@@ -110,26 +146,33 @@ def _peak_growth(groups, work):
     return [peak - start for peak, start in zip(peaks, before, strict=True)]
 
 
+def _growth(module, executor, size):
+    """Of the server with its workers, and of the client, which is always today's SDK."""
+    with running(module) as (contender,), contender.sdk() as client:
+        client.run(add_one, np.ones(1, np.float32), executor="xla")
+        x, results = np.arange(size // 4, dtype=np.float32), []
+
+        def work():
+            for _ in range(3):
+                results.clear()
+                results.append(client.run(add_one, x, executor=executor).value)
+
+        server = psutil.Process(contender.server.pid)
+        growth = _peak_growth([[server, *server.children()], [psutil.Process()]], work)
+        np.testing.assert_array_equal(results.pop(), x + 1)
+    return [grown / size for grown in growth]
+
+
 def memory():
     rows, goals = [], []
-    for size, most in ((64 * MIB, 4), (512 * MIB, 3.2)):
-        for executor in EXECUTORS:
-            with running("ours") as (ours,), ours.sdk() as client:
-                client.run(add_one, np.ones(1, np.float32), executor=executor)
-                x, results = np.arange(size // 4, dtype=np.float32), []
-
-                def work(client=client, executor=executor, x=x, results=results):
-                    for _ in range(3):
-                        results.clear()
-                        results.append(client.run(add_one, x, executor=executor).value)
-
-                server = psutil.Process(ours.server.pid)
-                growth = _peak_growth([[server, *server.children()], [psutil.Process()]], work)
-                np.testing.assert_array_equal(results.pop(), x + 1)
-            label = f"{size // MIB} MiB on {executor}"
-            rows.append([label, *(f"{grown / size:.2f}" for grown in growth)])
-            goals.append(Goal(f"server and workers' growth / {label}", growth[0] / size, most))
-            if most < 4:
-                goals.append(Goal(f"client's growth / {label}", growth[1] / size, 1.1))
+    for size, executor in ((64, "auto"), (512, "xla"), (512, "reference")):
+        server, client = _growth("ours", executor, size * MIB)
+        before, _ = _growth("released", executor, size * MIB)
+        label = f"{size} MiB, executor `{executor}`"
+        rows.append([label, *(f"{each:.2f}" for each in (client, server, before))])
+        goals.append(
+            Goal(f"the server's growth / the release's, {label}", round(server / before, 2), 1)
+        )
+        goals.append(Goal(f"the client's growth / {label}", client, 1.1))
     title = "Peak growth of memory (PSS) over three calls, as a multiple of the input"
-    return Table(title, ["", "server and workers", "client"], rows, goals)
+    return Table(title, ["", "client", "server and workers", "the first release's"], rows, goals)

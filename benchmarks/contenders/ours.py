@@ -5,6 +5,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import joulewire as jw
 
 
@@ -34,7 +36,11 @@ def _program(executor, port):
     return call
 
 
+def mapping(port):
+    """Its input is cut into items of 64 B."""
+    client = jw.Client(f"http://127.0.0.1:{port}")
+    return lambda x: np.concatenate([each.value for each in client.map(add_one, x.reshape(-1, 16))])
+
+
+function, program = partial(_function, "auto"), partial(_program, "auto")
 function_on_xla = partial(_function, "xla")
-function_on_reference = partial(_function, "reference")
-program_on_xla = partial(_program, "xla")
-program_on_reference = partial(_program, "reference")

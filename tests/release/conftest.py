@@ -1,24 +1,16 @@
-"""The released commit, installed where the tree's own code cannot be imported."""
+"""The released commit and the tree, each with its SDK and its server."""
 
-import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.release import RELEASE, ROOT, install_release, output_of
 from tests.support.servers import serving
 
-RELEASE = "444a2096c434fd4f7d65934f884b90382e12a4c9"
-ROOT = Path(__file__).parents[2]
-UV = ROOT / ".tools/bin/uv"
 PACKAGES = ["joulewire", "joulewire_protocol", "joulewire_service", "joulewire_tracer"]
 _WHERE = "import sys\nfor name in sys.argv[1:]: print(__import__(name).__file__)"
-
-
-def output_of(*command):
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def has_history():
@@ -33,15 +25,11 @@ def pythons(tmp_path_factory):
     """The interpreter that has each version's SDK and server, and its command beside it."""
     if not has_history():
         pytest.skip(f"the release ({RELEASE:.7}) was not tested: the git history lacks it")
-    folder = tmp_path_factory.mktemp("release")
-    source, venv = folder / "joulewire.tar.gz", folder / "venv"
-    output_of("git", "archive", "--prefix=joulewire/", f"--output={source}", RELEASE)
-    output_of(UV, "venv", "-q", "-p", sys.executable, venv)
-    output_of(UV, "pip", "install", "-q", "-p", venv, "--no-deps", "--compile-bytecode", source)
-    # It borrows our dependencies. Python ignores their .pth files, so not our editable install.
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    found = {"released": venv / "bin/python", "new": Path(sys.executable)}
+    found = {
+        "released": install_release(tmp_path_factory.mktemp("release")),
+        "new": Path(sys.executable),
+    }
+    venv = found["released"].parents[1]
     for version, python in found.items():
         paths = output_of(python, "-c", _WHERE, *PACKAGES).splitlines()
         assert [Path(path).is_relative_to(venv) for path in paths] == [version == "released"] * 4
