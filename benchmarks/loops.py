@@ -148,7 +148,7 @@ def breaks():
         }
         small, broken = in_turns(calls, 5).values()
         before = _compiles(ours)
-        _checker(_solver(*system))(client.run(_solver, *system).value)
+        _checker(_solver(*system))(client.run(_solver, *system, executor="xla").value)
         compiles = _compiles(ours) - before
     each = (broken - small) / _BREAKS
     rows = [
