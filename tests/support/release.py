@@ -1,5 +1,6 @@
 """The released commit, installed where the tree's own code cannot be imported."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +9,10 @@ from pathlib import Path
 RELEASE = "444a2096c434fd4f7d65934f884b90382e12a4c9"
 ROOT = Path(__file__).parents[2]
 UV = ROOT / ".tools/bin/uv"
+# The release needs this function, which conda-forge's Pythons are built without.
+_MEMFD = (
+    "import os; os.memfd_create = lambda _: __import__('ctypes').CDLL(None).memfd_create(b'', 1)"
+)
 
 
 def output_of(*command):
@@ -23,4 +28,6 @@ def install_release(folder):
     # It borrows our dependencies. Python ignores their .pth files, so not our editable install.
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    if sys.platform == "linux" and not hasattr(os, "memfd_create"):
+        (packages / "memfd.pth").write_text(_MEMFD)
     return venv / "bin/python"
