@@ -12,7 +12,7 @@ from joulewire_service.server import metrics
 from joulewire_service.settings import Settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def page(name):
@@ -37,7 +37,7 @@ def test_every_setting_and_metric_is_documented():
     assert not [name for name in [*Settings.model_fields, *names] if f"`{name}" not in text]
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(path):
     prose = re.sub(r"```.*?```|`.*?`", "", path.read_text(), flags=re.S)
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
@@ -48,6 +48,28 @@ def test_links_lead_somewhere(path):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
             ]
+
+
+def test_the_readme_leads_to_every_page():
+    documentation = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    linked = {ROOT / file for file in re.findall(r"\]\((\S+\.md)\)", documentation)}
+    assert linked == set(PAGES) - {ROOT / "README.md"}
+
+
+def test_the_readme_has_one_place_for_the_benchmarks_figures():
+    markers = re.findall(r"<!--.*?-->", (ROOT / "README.md").read_text())
+    assert markers == ["<!-- make bench writes these figures -->", "<!-- end of figures -->"]
+
+
+def test_the_index_lists_each_example_under_its_kind():
+    scripts, kernels = (ROOT / "examples/README.md").read_text().split("## Kernels")
+    files = sorted(ROOT.glob("examples/*.py"))
+    for section, has_inputs in [(scripts, False), (kernels, True)]:
+        listed = re.findall(r"^\| \[(\S+)\]\(\1\)", section, re.M)
+        expected = [
+            file.name for file in files if ("def inputs(" in file.read_text()) == has_inputs
+        ]
+        assert sorted(listed) == expected
 
 
 def code_in(text):

@@ -32,7 +32,7 @@ def test_the_wheel_runs_the_examples_of_the_readme_and_the_sdk_page(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     assert "joulewire_service/server/http/ui/index.html" in zipfile.ZipFile(wheel).namelist()
     run = install(tmp_path, f"{wheel}[server]")
-    for page, printed in [("README.md", "verification passed"), ("docs/sdk.md", "(64, 512)")]:
+    for page, printed in [("README.md", "same result: True"), ("docs/sdk.md", "(64, 512)")]:
         script = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S))
         (tmp_path / "example.py").write_text(script)
         done = run("python", "example.py")

@@ -15,6 +15,7 @@ from tests.support.servers import clean_environment
 
 ROOT = Path(__file__).parents[1]
 MEASURED = r"\d[\d.,]* (?:[mµn]?s|[kmµn]?J)\b"
+ACCOUNT_ROWS = r"(?:.* modelled\n)+"
 END_OF_BLOCK = "--- end of block ---"
 
 
@@ -23,11 +24,13 @@ def blocks_of(page):
 
 
 def shows(shown, printed):
-    """Whether a page shows this output, but for spacing, times, joules and what `...` leaves out."""
+    """Whether the two agree, except in spacing, times, joules and what `...` leaves out."""
 
     def normalised(text):
         lines = (" ".join(line.split()) for line in text.splitlines())
-        return re.sub(MEASURED, "FIGURE", "".join(line + "\n" for line in lines))
+        text = re.sub(MEASURED, "FIGURE", "".join(line + "\n" for line in lines))
+        # The rows of an account are in the order of their joules.
+        return re.sub(ACCOUNT_ROWS, lambda rows: "".join(sorted(rows[0].splitlines(True))), text)
 
     pattern = re.escape(normalised(shown))
     pattern = re.sub(r"^\\\.\\\.\\\.\\\n", lambda _: r"(?:.*\n)*", pattern, flags=re.M)
@@ -35,7 +38,7 @@ def shows(shown, printed):
 
 
 def run_in_shell(script, folder):
-    """Gives what it prints on a machine that has no energy counter, and ends all that it started."""
+    """Gives what it prints with no energy counter, and ends every process that it started."""
     environment = clean_environment() | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "JOULEWIRE_POWERCAP_DIR": str(folder / "absent"),
@@ -92,7 +95,6 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
             shown[len(commands) - 1] = code
     script = f"echo '{END_OF_BLOCK}'\n".join(commands)
     outputs = run_in_shell(script, tmp_path).split(END_OF_BLOCK + "\n")
-    print(*outputs, sep="\n")
     assert len(outputs) == len(commands)
     for index, printed in enumerate(outputs):
         assert shows(shown.get(index, ""), printed), f"{commands[index]}printed:\n{printed}"
