@@ -8,7 +8,7 @@ import joulewire as jw
 
 
 def relax(u):
-    for _ in range(100):
+    for _ in range(200):
         for i in range(1, len(u) - 1):
             for j in range(1, len(u) - 1):
                 u[i, j] = (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]) / 4
