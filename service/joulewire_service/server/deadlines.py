@@ -18,6 +18,12 @@ def estimate(entry: Entry, run_times: RunTimes, now: float) -> Estimate:
     return run_times.estimate(entry.workload, now) or unmeasured
 
 
+def safe_seconds(entry: Entry, run_times: RunTimes, now: float) -> float:
+    """0 for a job that has not been measured."""
+    known = entry.workload and run_times.estimate(entry.workload, now)
+    return known.safe_seconds if known else 0.0
+
+
 def hopeless(entry: Entry, expected: Estimate, now: float) -> DeadlineError | None:
     seconds_left = entry.deadline - now
     if seconds_left >= expected.least_seconds:

@@ -10,22 +10,21 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import islice
 
 from joulewire_protocol.errors import BusyError, JoulewireError, QuotaError, WorkerLostError
 from joulewire_service.messages.results import Failure, RunResult
-from joulewire_service.messages.tasks import ProfileTask, RunTask
 from joulewire_service.pool.interface import Allowance, Job, Outcome, Worker
 from joulewire_service.pool.shared_memory import Buffer
-from joulewire_service.server import admission, deadlines, grouping, metrics, telemetry
+from joulewire_service.server import admission, deadlines, grouping, metrics
 from joulewire_service.server.accounts.accounts import Accounts
-from joulewire_service.server.batching import MAX_BATCH_BYTES, Batch, Rows
+from joulewire_service.server.attempts import record_attempt
+from joulewire_service.server.batching import Rows
 from joulewire_service.server.context import RequestContext
 from joulewire_service.server.fair_share import FairShare
 from joulewire_service.server.queue_entries import Entry, Finished
 from joulewire_service.server.run_time_estimates import Estimate, RunTimes, Workload
+from joulewire_service.server.shared_jobs import Share, SharedJob, batch_of, join_with_others
 from joulewire_service.server.stores.users import User
 from joulewire_service.settings import Settings
 
@@ -226,7 +225,9 @@ class Scheduler:
         if entry.worker:
             sharers = self._running[entry.worker]
             if all(each.answer.done() for each in sharers):
-                safe_seconds = sum(self._safe_seconds(each, each.since) for each in sharers)
+                safe_seconds = sum(
+                    deadlines.safe_seconds(each, self._run_times, each.since) for each in sharers
+                )
                 seconds = 0.0 if run_seconds is None else max(run_seconds, safe_seconds)
                 allowance = Allowance(seconds, self._prepare_seconds)
                 entry.worker.abandon(allowance)
@@ -238,55 +239,13 @@ class Scheduler:
         while self._queue and self._idle and (chosen := self._choose(now := time.monotonic())):
             entry, worker = chosen
             self._shares.start(entry, self._queue)
-            entries = self._group_of(entry) if entry.group else self._batch_of(entry, now)[0]
-            batch: Batch | grouping.Group | None = None
-            if len(entries) > 1:
-                with suppress(BusyError):  # there is no buffer to join their bodies in
-                    if entry.group:
-                        batch = grouping.Group([each.job for each in entries], self._allocate)
-                    else:
-                        batch = Batch([(e.job, e.rows) for e in entries if e.rows], self._allocate)
-            for each in (entries := entries if batch else [entry]):
+            shared = join_with_others(entry, self._queue, self._run_times, now, self._allocate)
+            for each in (entries := shared.entries if shared else [entry]):
                 self._queue.remove(each)
-            self._start(entries, worker, now, batch)
-
-    def _group_of(self, first: Entry) -> list[Entry]:
-        assert first.group is not None
-        form, most = first.group
-        alike = (each for each in self._queue if each.group and each.group.form == form)
-        others = (each for each in alike if each is not first and not each.answer.done())
-        return [first, *islice(others, most - 1)]
-
-    def _batch_of(self, first: Entry, now: float) -> tuple[list[Entry], bool]:
-        """It and the queued jobs that can share its run, and whether there is no room for more."""
-        entries, rows = [first], first.rows
-        if rows is None or rows.policy.stopped:
-            return entries, True
-        free_rows = rows.policy.max_rows - rows.size
-        free_bytes = MAX_BATCH_BYTES - len(first.job.body.data)
-        runs = 1 if rows.policy.compared == "distinct" else 2  # each call is run singly too
-        seconds, deadline, full = runs * self._safe_seconds(first, now), first.deadline, False
-        for other in self._queue:
-            if other is first or not other.rows or other.rows.form != rows.form:
-                continue
-            if other.answer.done():
-                continue
-            size, longer = len(other.job.body.data), seconds + runs * self._safe_seconds(other, now)
-            in_time = now + longer <= min(deadline, other.deadline)
-            if in_time and other.rows.size <= free_rows and size <= free_bytes:
-                entries.append(other)
-                free_rows, free_bytes = free_rows - other.rows.size, free_bytes - size
-                seconds, deadline = longer, min(deadline, other.deadline)
-            else:
-                full = True
-        return entries, full or free_rows <= 0
-
-    def _safe_seconds(self, entry: Entry, now: float) -> float:
-        known = entry.workload and self._run_times.estimate(entry.workload, now)
-        return known.safe_seconds if known else 0.0
+            self._start(entries, worker, now, shared)
 
     def _is_small(self, entry: Entry, now: float) -> bool:
-        return 0 < self._safe_seconds(entry, now) < _SMALL_JOB_SECONDS
+        return 0 < deadlines.safe_seconds(entry, self._run_times, now) < _SMALL_JOB_SECONDS
 
     def _choose(self, now: float) -> tuple[Entry, Worker] | None:
         """The first job that has time enough, or else the one that has the most."""
@@ -301,7 +260,7 @@ class Scheduler:
             elif (worker := self._free_worker(entry)) is None:
                 if not entry.only_on and entry.behind.isdisjoint(self._running):
                     break
-            elif entry.held and not self._batch_of(entry, now)[1]:
+            elif entry.held and not batch_of(entry, self._queue, self._run_times, now)[1]:
                 continue
             elif entry.deadline - now >= estimate.safe_seconds:
                 return entry, worker
@@ -336,7 +295,7 @@ class Scheduler:
         entries: Sequence[Entry],
         worker: Worker,
         now: float,
-        batch: Batch | grouping.Group | None = None,
+        shared: SharedJob | None = None,
     ) -> None:
         first = entries[0]
         if len(cached := self._cached_by[worker]) > _REMEMBERED_KEYS:
@@ -355,10 +314,10 @@ class Scheduler:
                 entry.deadline = now + entry.timeout_seconds
                 entry.timer = self._loop.call_later(entry.timeout_seconds, self._expire, entry)
             deadline = min(deadline, entry.deadline)
-        job = batch.job if batch else first.job
-        worker.start(job, deadline - now, crowded, partial(self._end, worker, batch))
+        job = shared.job if shared else first.job
+        worker.start(job, deadline - now, crowded, partial(self._end, worker, shared))
 
-    def _end(self, worker: Worker, batch: Batch | grouping.Group | None, outcome: Outcome) -> None:
+    def _end(self, worker: Worker, shared: SharedJob | None, outcome: Outcome) -> None:
         self._count_time(time.monotonic())
         entries = self._running.pop(worker)
         if entries[0].exclusive:
@@ -369,64 +328,22 @@ class Scheduler:
             self._idle.append(worker)
             if isinstance(outcome.result, RunResult) and outcome.result.kept:
                 self._cached_by[worker].update(tensor.id for tensor in outcome.result.kept)
-        if batch is None:
-            retried = [entries[0]] * self._close(entries[0], worker, outcome)
-        elif isinstance(batch, grouping.Group):
-            outcomes = batch.deal(outcome)
-            tried = zip(entries, outcomes, strict=False)
-            retried = [e for e, own in tried if self._close(e, worker, own, 1 / len(outcomes))]
-            for entry in entries[len(outcomes) :]:
-                entry.worker, entry.attempts = None, entry.attempts - 1
-                retried += [entry] * (not entry.answer.done())
-        else:
-            rows = sum(each.rows.size for each in entries if each.rows)
-            retried = [
-                entry
-                for entry, own in zip(entries, batch.deal(outcome), strict=True)
-                if entry.rows
-                and self._close(entry, worker, own, entry.rows.size / rows, len(entries), rows)
-            ]
+        shares = shared.deal(outcome) if shared else [Share(outcome)]
+        retried = [
+            e for e, own in zip(entries, shares, strict=False) if self._close(e, worker, own)
+        ]
+        for untried in entries[len(shares) :]:
+            untried.worker, untried.attempts = None, untried.attempts - 1
+            retried += [untried] * (not untried.answer.done())
         self._queue[:0] = retried
         self._dispatch()
 
-    def _close(
-        self,
-        entry: Entry,
-        worker: Worker,
-        outcome: Outcome,
-        part: float = 1.0,
-        calls: int = 1,
-        rows: int = 0,
-    ) -> bool:
-        """Every attempt ends here. True if there is to be another.
-
-        It had `part` of the worker's time, and shared a run of `rows` with so many `calls`.
-        """
+    def _close(self, entry: Entry, worker: Worker, share: Share) -> bool:
+        """Every attempt ends here. True if there is to be another."""
         now, abandoned = time.monotonic(), entry.answer.done()
-        result, _, usage, energy = outcome
-        task, context = entry.job.task, entry.context.of or entry.context
-        if isinstance(result, RunResult) and result.inspection:
-            context.program = result.inspection.description.digest
-        device = usage.device if usage else worker.ready.device
-        energy = energy or self._accounts.presumed(device, part * (now - entry.since))
-        jobs = entry.attempts == 1 and isinstance(task, (RunTask, ProfileTask))
-        self._accounts.charge(context, worker.node, device, energy, jobs=jobs, start=entry.since)
-        telemetry.record(
-            telemetry.UsageRecord(task, result, usage, energy, entry.queue_seconds, abandoned)
-        )
-        if context.logged:
-            telemetry.record_late_attempt(context, result, now - entry.since, abandoned=abandoned)
-        if entry.workload and usage and isinstance(result, RunResult):
-            run_seconds = usage.run.seconds * (part if rows else 1.0)
-            whole_seconds = max(part * (now - entry.since - result.one_off_seconds), run_seconds)
-            general = result.exact_work and result.follows_types
-            self._run_times.add(
-                entry.workload,
-                run_seconds,
-                whole_seconds,
-                general=general,
-                provisional=result.provisional,
-            )
+        record_attempt(entry, worker, share, now, self._accounts, self._run_times)
+        outcome, _, calls, rows = share
+        result = outcome.result
         entry.worker, entry.since = None, now
 
         if abandoned:
@@ -446,7 +363,6 @@ class Scheduler:
             entry.fail(WorkerLostError(f"{result.message}{_LOST_TWICE}"))
         elif self.outage:
             entry.fail(BusyError(self.outage))
-        entry.rows = entry.group = (
-            None  # whichever call spoilt the others then meets its error alone
-        )
+        # Whichever call spoilt the others then meets its error alone.
+        entry.rows = entry.group = None
         return not entry.answer.done()
