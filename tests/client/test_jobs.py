@@ -26,6 +26,7 @@ from joulewire_protocol.options import MEMO_HEADER
 from joulewire_protocol.totals import total_report
 from tests.support.proxies import HANG_UP, LOSE_REPLY
 from tests.support.servers import endless, serving, wait_until
+from tests.support.teams import member
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 Pair = collections.namedtuple("Pair", "low high")
@@ -58,13 +59,8 @@ def negating_model():
 
 @contextmanager
 def new_user(server, **limits):
-    name = f"user-{uuid.uuid4().hex[:8]}"
-    token = server.http.put(f"/v1/users/{name}", json=limits).json()["token"]
-    try:
-        with jw.Client(server.url, token=token) as client:
-            yield name, client
-    finally:
-        server.http.delete(f"/v1/users/{name}")
+    with member(server, f"user-{uuid.uuid4().hex[:8]}", **limits) as added:
+        yield added.name, added.client
 
 
 @pytest.fixture

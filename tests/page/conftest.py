@@ -1,45 +1,24 @@
 import importlib.util
 import os
-import threading
-import time
-from contextlib import contextmanager
 
 import pytest
 
 from tests.support.servers import serving
+from tests.support.teams import FakePackage
 
 collect_ignore = [] if importlib.util.find_spec("playwright") else ["test_page.py"]
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
-
-
-@contextmanager
-def drawing(powercap_dir, watts):
-    """A fake RAPL package that draws steady power."""
-    zone = powercap_dir / "intel-rapl:0"
-    zone.mkdir(parents=True)
-    (zone / "name").write_text("package-0\n")
-    (zone / "energy_uj").write_text("0\n")
-    start, stop = time.monotonic(), threading.Event()
-
-    def count():
-        while not stop.wait(0.01):
-            (zone / "next").write_text(f"{(time.monotonic() - start) * watts * 1e6:.0f}\n")
-            (zone / "next").replace(zone / "energy_uj")
-
-    (thread := threading.Thread(target=count)).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 @pytest.fixture(scope="session")
 def team(tmp_path_factory):
     """A server with one worker, a meter that counts 40 W, and rates for CO2 and cost."""
     folder = tmp_path_factory.mktemp("team")
-    flags = f"--powercap-dir={folder / 'rapl'}", "--grams-per-kwh=400", "--price-per-kwh=0.3"
-    with drawing(folder / "rapl", watts=40), serving(folder, *flags) as server:
+    flags = "--grams-per-kwh=400", "--price-per-kwh=0.3"
+    with (
+        FakePackage(folder / "rapl", 40, 0) as meter,
+        serving(folder, meter.flag, *flags) as server,
+    ):
         yield server
 
 

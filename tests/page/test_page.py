@@ -5,7 +5,6 @@ import itertools
 import re
 from datetime import UTC, datetime, timedelta
 
-import httpx
 import numpy as np
 import pytest
 from axe_playwright_python.sync_playwright import Axe
@@ -15,21 +14,20 @@ import joulewire as jw
 from joulewire_protocol.units import format_joules
 from tests.support.proxies import relaying
 from tests.support.servers import endless, serving, wait_until
+from tests.support.teams import Member
 
 pytestmark = pytest.mark.browser
 MARKUP = '<img src=x onerror="alert(1)"><b>' + "W" * 150
 NUMBERS = itertools.count()
 
 
-class User:
+class User(Member):
     def __init__(self, server):
-        self.name = f"user{next(NUMBERS)}"
-        self.token = server.http.put(f"/v1/users/{self.name}").json()["token"]
-        self.url, self.headers = server.url, {"authorization": f"Bearer {self.token}"}
+        name = f"user{next(NUMBERS)}"
+        super().__init__(server, name, server.http.put(f"/v1/users/{name}").json()["token"])
 
     def call(self, method, path, **options):
-        reply = httpx.request(method, self.url + path, headers=self.headers, timeout=120, **options)
-        return reply.raise_for_status()
+        return self.http.request(method, path, **options).raise_for_status()
 
     def run(self):
         self.call("POST", "/v1/execute?program=identity&executor=reference", json={"inputs": [1]})
@@ -37,9 +35,6 @@ class User:
     def submit_endless(self):
         path = "/v1/jobs?program=endless&executor=reference"
         return self.call("POST", path, json={"inputs": [1.0]}).json()["id"]
-
-    def status_of(self, job):
-        return self.call("GET", f"/v1/jobs/{job}").json()["status"]
 
 
 @pytest.fixture
@@ -264,7 +259,7 @@ class TestWithJobs:
         with team.client() as client:
             client.register("endless", jw.trace(endless, np.array(1.0)))
         job = user.submit_endless()
-        wait_until(lambda: user.status_of(job) == "running")
+        wait_until(lambda: user.status(job) == "running")
         return job
 
     @pytest.fixture
@@ -301,7 +296,7 @@ class TestWithJobs:
         expect(page.locator("#job-counts")).to_have_text("1 running, 0 waiting")
         expect(cancel_button(page, jobs[2])).to_be_focused()
         expect(cancel_button(page, jobs[2])).to_be_disabled()
-        assert [user.status_of(job) for job in jobs] == ["running", "cancelled", "cancelled"]
+        assert [user.status(job) for job in jobs] == ["running", "cancelled", "cancelled"]
 
     def test_a_refresh_neither_loses_a_click_nor_moves_it(self, page, team, user, jobs):
         sign_in(page, team.url, user.token)
@@ -314,7 +309,7 @@ class TestWithJobs:
         expect(cancel_button(page, later)).to_be_attached()
         page.mouse.up()
         expect(page.get_by_role("status")).to_contain_text("Cancelled")
-        statuses = [user.status_of(job) for job in jobs]
+        statuses = [user.status(job) for job in jobs]
         assert statuses == ["running", "cancelled", "cancelled", "queued"]
 
     def test_a_cancel_that_fails_says_so(self, page, team, user, jobs):

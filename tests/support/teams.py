@@ -49,9 +49,10 @@ def usage(http, **query):
 
 
 class FakePackage:
-    """A RAPL package that draws 20 W, and 15 W more for each of the machine's busy processors."""
+    """A RAPL package that draws `idle_watts`, and `busy_watts` for each of the machine's busy processors."""
 
-    def __init__(self, powercap_dir):
+    def __init__(self, powercap_dir, idle_watts=20, busy_watts=15):
+        self._idle_watts, self._busy_watts = idle_watts, busy_watts
         self.flag, self.joules = f"--powercap-dir={powercap_dir}", 0.0
         self._zone = powercap_dir / "intel-rapl:0"
         self._zone.mkdir(parents=True)
@@ -70,8 +71,8 @@ class FakePackage:
 
     def _count(self):
         def reading():
-            times = psutil.cpu_times()
-            return 20 * time.monotonic() + 15 * (times.user + times.system)
+            busy_seconds = (times := psutil.cpu_times()).user + times.system
+            return self._idle_watts * time.monotonic() + self._busy_watts * busy_seconds
 
         start = reading()
         while not self._stopping.wait(0.02):
