@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import (
+    AsyncIterable,
     AsyncIterator,
     Callable,
     Generator,
@@ -14,6 +15,7 @@ from collections.abc import (
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 _END = object()
 _LEAST_REQUESTS = 4  # in flight
+_ITEM_SECONDS = 0.005  # ample for what one item that is read ahead makes the others wait
 
 
 class Batch:
@@ -55,6 +58,11 @@ class Batch:
     ) -> None:
         if in_flight is not None and in_flight < 1:
             raise RequestError(f"in_flight is {in_flight}; it must be 1 or more")
+        if isinstance(inputs, AsyncIterable) and not isinstance(inputs, Iterable):
+            raise RequestError(
+                "map cannot read an async iterator; collect it with [each async for each in inputs]"
+                ", or await run for each item"
+            )
         self._calls, self._program, self._inputs = calls, program, inputs
         self._in_flight, self._progress, self._options = in_flight, progress, options
         self._may_store = options.keep  # a run that writes a resident argument stores one too
@@ -135,7 +143,10 @@ class Batch:
         )
 
     def _max_group_size(self, window: int) -> int:
-        return sys.maxsize if self._reads_ahead else window // _LEAST_REQUESTS
+        if not self._reads_ahead:
+            return window // _LEAST_REQUESTS
+        timeout = self._options.timeout
+        return int(min(timeout / (window * _ITEM_SECONDS), sys.maxsize)) if timeout else sys.maxsize
 
     def _start_next(
         self, items: Iterator[Any], window: int, runs: RunsInFlight
@@ -144,6 +155,8 @@ class Batch:
 
         A call that changes the caller's arrays or objects runs alone, as others may read them.
         """
+        if len(runs) >= window and not length_hint(items, 1):
+            return window - 1  # the results in flight may yet lengthen the list
         try:
             if (item := next(items, _END)) is _END:
                 return None

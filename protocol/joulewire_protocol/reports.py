@@ -15,6 +15,7 @@ PAYLOAD_NANOJOULES_PER_BYTE = 0.05
 # The `fallback` of a call that `auto` gave to the reference by choice, with nothing amiss.
 BY_CHOICE = "auto chose the reference: "
 NOT_WORTH_COMPILING = BY_CHOICE + "compiling would not pay yet"
+NO_TIME_TO_COMPILE = BY_CHOICE + "the timeout leaves no time to compile"
 TIMING_REFERENCE = BY_CHOICE + "it is being timed against xla"
 REFERENCE_IS_FASTER = BY_CHOICE + "it runs this faster than xla"
 _CHECKS = {

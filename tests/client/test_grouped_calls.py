@@ -91,6 +91,29 @@ def test_an_iterator_is_read_no_further_ahead_than_in_flight(client):
     assert len(grouped) == 433 > requests_of(grouped)
 
 
+def test_a_list_that_the_results_lengthen_is_followed(client):
+    walkers, count = [np.zeros(2)] * 8, 0
+    for count, result in enumerate(client.map(np.negative, walkers, executor="reference"), 1):
+        if count <= 400:
+            walkers.append(result.value)
+    assert count == 408
+
+
+def test_reading_ahead_does_not_use_up_a_short_timeout(client):
+    program = jw.trace(np.negative, np.ones(2))
+    client.run(program, np.ones(2), executor="reference")
+    found = list(client.map(program, np.ones((1000, 2)), executor="reference", timeout=0.5))
+    assert 1000 > requests_of(found) >= 40
+
+
+def test_an_async_iterator_is_refused(client):
+    async def items():
+        yield np.ones(2)
+
+    with pytest.raises(jw.RequestError, match="async for each in inputs"):
+        client.map(np.negative, items())
+
+
 def test_loops_that_depend_on_values_go_singly_and_a_replaced_name_is_followed(client):
     found = list(client.map(endless, -np.ones((60, 1))[:, 0], executor="reference"))
     assert requests_of(found) == 60

@@ -49,7 +49,7 @@ def usage(http, **query):
 
 
 class FakePackage:
-    """A RAPL package that draws `idle_watts`, and `busy_watts` for each of the machine's busy processors."""
+    """A RAPL package that draws `idle_watts`, and `busy_watts` for each busy processor."""
 
     def __init__(self, powercap_dir, idle_watts=20, busy_watts=15):
         self._idle_watts, self._busy_watts = idle_watts, busy_watts

@@ -8,7 +8,12 @@ import time
 from dataclasses import dataclass
 
 from joulewire_protocol.graph.cost import Cost
-from joulewire_protocol.reports import NOT_WORTH_COMPILING, REFERENCE_IS_FASTER, TIMING_REFERENCE
+from joulewire_protocol.reports import (
+    NO_TIME_TO_COMPILE,
+    NOT_WORTH_COMPILING,
+    REFERENCE_IS_FASTER,
+    TIMING_REFERENCE,
+)
 
 clock = time.monotonic
 
@@ -52,14 +57,18 @@ class AutoPolicy:
     def choose(self, seconds_left: float, *, compiled: bool, import_seconds: float) -> str | None:
         """Why the next call is to run on the reference, or None for xla.
 
-        `import_seconds` is what a compile would first wait for. Only a deadline takes it in.
+        `import_seconds` is what a compile would first wait for. Only a deadline takes it in:
+        the server extends a request's for it, but a call of several requests has one for them all.
         """
         self._limit_seconds = math.inf
         if self._reference_failed:
             return None
         if compiled:
             return self._choose_faster(seconds_left)
-        return NOT_WORTH_COMPILING if self._delays_compile(seconds_left, import_seconds) else None
+        if not self._delays_compile(seconds_left, import_seconds):
+            return None
+        paid = self._spent_seconds >= self._cost.compile_seconds
+        return NO_TIME_TO_COMPILE if paid else NOT_WORTH_COMPILING
 
     def start(self) -> None:
         self._started = clock()

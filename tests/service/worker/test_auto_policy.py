@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from joulewire_protocol.graph.cost import Cost
-from joulewire_protocol.reports import REFERENCE_IS_FASTER
+from joulewire_protocol.reports import NO_TIME_TO_COMPILE, REFERENCE_IS_FASTER
 from joulewire_service.worker import auto_policy
 from joulewire_service.worker.auto_policy import AutoPolicy, GivenUp
 
@@ -125,6 +125,7 @@ def test_a_switch_waits_for_a_call_that_has_time_for_it(program):
     small = program(0.3)
     assert small.calls(10, 0.3, 0.01, seconds_left=2) == "r" * 10
     assert small.calls(3, 0.3, 0.01, seconds_left=6, import_seconds=5) == "rrr"
+    assert small.reason == NO_TIME_TO_COMPILE
     assert small.call(0.3, 0.01, seconds_left=6) == "x"
 
 
