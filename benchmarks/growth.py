@@ -1,5 +1,6 @@
 """How time grows with the job, and how long the first result takes."""
 
+import compileall
 import os
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ import numpy as np
 import joulewire as jw
 from benchmarks.contenders.ours import add_one
 from benchmarks.measuring import MIB, Goal, Table, in_turns, milliseconds, timed
-from benchmarks.processes import python_of, running
+from benchmarks.processes import ROOT, python_of, running
 from benchmarks.wire import together
 
 
@@ -105,6 +106,9 @@ with jw.local() as client:
 
 
 def starting():
+    # As installing the release did; PYTHONDONTWRITEBYTECODE would keep a clone from doing it.
+    for package in ("client", "protocol", "service", "tracer"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     runs = {"ours": [], "released": []}
     for _ in range(5):
         for module, figures in runs.items():
