@@ -37,7 +37,9 @@ def hopeless(entry: Entry, expected: Estimate, now: float) -> DeadlineError | No
 
 
 def overdue(entry: Entry, *, has_workers: bool) -> DeadlineError:
-    if entry.worker is None:
+    if has_workers and not entry.attempts and entry.deadline <= entry.since:
+        cause = f"before it reached the queue; {_TOO_SHORT}"
+    elif entry.worker is None:
         cause = f"while it waited for a worker; {_BUSY if has_workers else _STARTING}"
     elif entry.queue_seconds > entry.timeout_seconds / 2:
         cause = f"while it ran, after {entry.queue_seconds:.2g} s in the queue; {_BUSY}"

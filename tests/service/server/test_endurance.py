@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -188,6 +189,10 @@ def test_mutated_payloads_and_graphs(tmp_path):
 
 
 def test_schemathesis_finds_no_fault(tmp_path):
+    # It makes up timeouts of a few nanoseconds, to which 504 is the right answer.
+    (tmp_path / "schemathesis.toml").write_text(
+        'checks.not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", "504"]'
+    )
     with serving(tmp_path, *FRUGAL, "--profile-seconds=0.2", launcher=CAPPED) as server:
         checks = (
             "not_a_server_error,content_type_conformance,response_schema_conformance,ignored_auth"
@@ -201,9 +206,10 @@ def test_schemathesis_finds_no_fault(tmp_path):
         command += ["--seed=0", f"--max-examples={200 if FULL else 15}", "--request-timeout=60"]
         command += ["--suppress-health-check=all", "--phases=examples,fuzzing"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        print(done.stdout[-5000:])
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         assert "Traceback" not in server.log()
+        waits = re.findall(r" 504 deadline_exceeded ([\d.]+)s", server.log())
+        assert max(map(float, waits), default=0) < 20  # which would be a job that hung
 
 
 def test_many_shapes_leave_memory_bounded(tmp_path):

@@ -51,7 +51,7 @@ def test_a_deadline_that_has_passed_starts_nothing(sleepy):
     series = 'attempts_total{ending="abandoned",task="run"}'
     before = sleepy.metric(series)
     reply = sleepy.http.post("/v1/execute?program=identity&timeout=1e-9", json=1)
-    expect(reply, 504, "deadline_exceeded", "1e-09 s")
+    expect(reply, 504, "deadline_exceeded", "1e-09 s before it reached the queue; give a longer")
     assert sleepy.metric(series) == before
 
 
