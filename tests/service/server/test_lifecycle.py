@@ -64,10 +64,11 @@ def test_an_endless_loop_is_killed_after_its_deadline_and_nothing_is_lost(lone, 
 def test_a_job_is_tried_twice_and_then_fails_alone(lone):
     with lone.client() as client, ThreadPoolExecutor() as pool:
         doomed = pool.submit(client.run, "endless", ONE)
-        lone.wait_for(busy=1)
+        kill_busy_worker(lone)
+        lone.wait_for(busy=1)  # on a cluster, a job that was already waiting could go first
         waiting = pool.submit(lone.http.post, "/v1/execute?program=identity", json=[7])
-        for _ in range(2):
-            kill_busy_worker(lone)
+        lone.wait_for(queued=1)
+        kill_busy_worker(lone)
         with pytest.raises(jw.WorkerLostError, match="second attempt"):
             doomed.result()
         assert waiting.result().json()["outputs"][0]["data"] == [7]
